@@ -1,0 +1,1 @@
+"""Exact gradient accumulation for Keras 3: the library, and the trainer's step."""

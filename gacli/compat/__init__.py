@@ -1,0 +1,1 @@
+"""Everything that leans on private Keras or TensorFlow API."""

@@ -1,0 +1,1 @@
+"""A run's folder, its files and its reports. Never imports TensorFlow."""

@@ -1,0 +1,55 @@
+"""What a training process tells whoever started it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Started:
+    """The config, data and model have passed every check, and the first step is next."""
+
+    sentence: str
+    """The batch arithmetic."""
+    step: int
+    total_steps: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Sent a few times a second at most."""
+
+    step: int
+    epoch: int
+    loss: float
+    examples_per_second: float
+
+
+@dataclass(frozen=True)
+class Scored:
+    """An epoch or a validation has ended."""
+
+    step: int
+    epoch: int
+    metrics: Mapping[str, float]
+
+
+Event = Notice | Started | Progress | Scored
+
+
+class Link(Protocol):
+    """A training process's line to its supervisor."""
+
+    def send(self, event: Event) -> None: ...
+
+    def stop_requested(self) -> bool:
+        """Whether to checkpoint and end as `interrupted` after the current step."""
+
+    def should_prune(self, scored: Scored) -> bool:
+        """Asked after each validation but the last. True ends the run as `finished`."""

@@ -1,0 +1,69 @@
+"""The files of a run's folder."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder's list of names, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path to write, which takes the place of `path` only once it is whole."""
+    scratch = path.with_name(f".partial-{path.name}")
+    try:
+        yield scratch
+        sync(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def strict_json(value: Any) -> Any:
+    """Turn NaN and infinity, which JSON lacks, into null."""
+    if isinstance(value, dict):
+        return {key: strict_json(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.result = path / "result.json"
+        self.metrics = path / "metrics.jsonl"
+        self.data_info = path / "data.json"
+        self.model = path / "model.keras"
+        self.best_model = path / "best.keras"
+        self.checkpoints = path / "checkpoints"
+        self.tensorboard = path / "tensorboard"
+        self.log = path / "train.log"
+        self.report = path / "report.html"
+
+    def read_result(self) -> dict[str, Any]:
+        """The fields of `result.json`; none before it is first written."""
+        return json.loads(self.result.read_text("utf-8")) if self.result.exists() else {}
+
+    def update_result(self, **fields: Any) -> None:
+        result = {"format_version": FORMAT_VERSION} | self.read_result() | fields
+        with replacing(self.result) as scratch:
+            scratch.write_text(json.dumps(strict_json(result), indent=2) + "\n", "utf-8")
+
+    def read_metrics(self) -> Iterator[dict[str, Any]]:
+        """The records of `metrics.jsonl`, less a last line that a crash cut short."""
+        if self.metrics.exists():
+            with self.metrics.open(encoding="utf-8") as lines:
+                yield from (json.loads(line) for line in lines if line.endswith("\n"))

@@ -1,0 +1,1 @@
+"""Assembly of a run: strategy, data, model, wrapper, fit."""
