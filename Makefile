@@ -1,0 +1,61 @@
+# `make run` and `make test` need only make and Python 3.11 to 3.13.
+
+SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
+	$$python -c '$(SUPPORTED)' 2>/dev/null && echo $$python && break; done)
+# Where there is an NVIDIA driver, TensorFlow's CUDA libraries are installed too.
+EXTRAS ?= dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
+PYTEST := pytest -n 2 --dist worksteal -ra
+
+.PHONY: run test test-slow test-hub test-gpu lint check-package check-image constraints
+
+run: .venv/installed
+	.venv/bin/gacli train strategy=mirrored accum_steps=8
+
+test: .venv/installed
+	.venv/bin/$(PYTEST) -m "not slow and not gpu and not hub"
+
+test-slow: .venv/installed
+	.venv/bin/$(PYTEST) -m "slow and not gpu and not hub"
+
+# keras-hub needs an older Keras, so the exactness tests run on that one too.
+test-hub: .venv-hub/installed
+	.venv-hub/bin/$(PYTEST) -m "not slow and not gpu" tests/accumulation
+	.venv-hub/bin/pytest -ra -m hub
+
+test-gpu: .venv/installed
+	.venv/bin/pytest -ra -m gpu
+
+lint: .venv/installed
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	.venv/bin/hadolint Dockerfile
+
+check-package: .venv/installed
+	.ci/check-package .venv/bin/python
+
+check-image:
+	.ci/check-image
+
+# Needs uv. Pins that still fit pyproject.toml stay; `make constraints UV_FLAGS=-U` upgrades them.
+PIN := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-annotate \
+	--custom-compile-command "make constraints" --extra dev --extra gpu $(UV_FLAGS)
+constraints:
+	$(PIN) --output-file constraints.txt
+	$(PIN) --extra hub --output-file constraints-hub.txt
+
+define install
+	$(if $(PYTHON),,$(error gacli needs Python 3.11, 3.12 or 3.13. Name one: make PYTHON=/path/to/python))
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint $< --editable ".[$(EXTRAS)$(MORE)]"
+	touch $@
+endef
+
+.venv/installed: constraints.txt pyproject.toml
+	$(install)
+
+.venv-hub/installed: MORE := ,hub
+.venv-hub/installed: constraints-hub.txt pyproject.toml
+	$(install)

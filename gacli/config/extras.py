@@ -1,0 +1,29 @@
+"""How to install an optional part of gacli."""
+
+import importlib.metadata
+import json
+import shlex
+from urllib.parse import unquote, urlsplit
+
+
+def missing_extra(feature: str, extra: str) -> str:
+    return f"{feature} needs gacli's `{extra}` extra. Install it with: {install_command(extra)}"
+
+
+def install_command(extra: str) -> str:
+    """Name the source that this copy came from: on PyPI, `gacli` is nothing, or a stranger's."""
+    try:
+        record = importlib.metadata.distribution("gacli").read_text("direct_url.json")
+    except importlib.metadata.PackageNotFoundError:
+        record = None
+    if record is None:
+        return f"pip install '.[{extra}]' (in a clone of gacli)"
+    origin = json.loads(record)
+    if vcs := origin.get("vcs_info"):
+        arguments = [f"gacli[{extra}] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"]
+    elif (url := urlsplit(origin["url"])).scheme == "file":
+        editable = ["-e"] if origin.get("dir_info", {}).get("editable") else []
+        arguments = [*editable, f"{unquote(url.path)}[{extra}]"]
+    else:
+        arguments = [f"gacli[{extra}] @ {origin['url']}"]
+    return shlex.join(["pip", "install", *arguments])
