@@ -53,6 +53,10 @@ class RunFolder:
         self.log = path / "train.log"
         self.report = path / "report.html"
 
+    def contents(self) -> list[Path]:
+        """Every file and folder that a run may write."""
+        return [path for path in vars(self).values() if path != self.path]
+
     def read_result(self) -> dict[str, Any]:
         """The fields of `result.json`; none before it is first written."""
         return json.loads(self.result.read_text("utf-8")) if self.result.exists() else {}

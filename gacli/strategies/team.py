@@ -1,7 +1,7 @@
 """The replicas and workers that train one run together."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import tensorflow as tf
 
@@ -26,3 +26,11 @@ class Team:
     @property
     def is_chief(self) -> bool:
         return self.worker == 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every worker's JSON value, in the workers' order. All workers must call it."""
+        return [value]
+
+    def broadcast(self, content: bytes | None) -> bytes:
+        """The chief's bytes; the others pass None. All workers must call it."""
+        return content or b""

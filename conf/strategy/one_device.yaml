@@ -1,0 +1,2 @@
+# One GPU, or the CPU.
+name: one_device

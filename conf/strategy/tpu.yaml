@@ -1,0 +1,2 @@
+# The cores of the TPU that strategy.tpu or TPU_NAME names.
+name: tpu

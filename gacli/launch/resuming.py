@@ -1,0 +1,130 @@
+"""Deciding whether, and with what config, a folder's run goes on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gacli import __version__
+from gacli.config.batch import counted
+from gacli.config.order import Order
+from gacli.config.recipe import recipe
+from gacli.config.saved import read_config
+from gacli.config.schema import Config
+from gacli.errors import UserError
+from gacli.runs.events import Notice
+from gacli.runs.folder import FORMAT_VERSION, RunFolder
+
+LIMITS = ("epochs", "max_steps")
+
+
+@dataclass(frozen=True)
+class Continuation:
+    order: Order | None
+    """None when the run has finished, and stays as it is."""
+    notices: tuple[Notice, ...] = ()
+
+
+def read_run(folder: RunFolder) -> dict[str, Any]:
+    """The run's result so far, if this gacli can continue it."""
+    if not folder.config.is_file():
+        state = "has no config.yaml" if folder.path.is_dir() else "is not a folder"
+        raise UserError(f"There is no run to resume: {folder.path} {state}.")
+    try:
+        result = folder.read_result()
+        version = int(result.get("format_version", FORMAT_VERSION))
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"Cannot read {folder.result}: {error}. Remove that file to resume from the "
+            "checkpoints."
+        ) from error
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{folder.path} has format version {version}, and gacli {__version__} reads up to "
+            f"{FORMAT_VERSION}. Upgrade gacli to resume it."
+        )
+    return result
+
+
+def plan_continuation(config: Config, folder: RunFolder) -> Continuation:
+    """Check `config` against the run that `folder` holds."""
+    result = read_run(folder)
+    saved = read_config(folder.config)
+    config = adopt_resolved(config, saved)
+    _refuse_another_recipe(config, saved, folder)
+
+    notices: tuple[Notice, ...] = ()
+    if "total_steps" in result:
+        before, after = result["total_steps"], config.total_steps(result["steps_per_epoch"])
+        if after < before:
+            raise UserError(
+                f"{_limits(config)} would cut the run in {folder.path} from {before:,} to "
+                f"{counted(after, 'step')}. A resume can only extend a run: raise epochs or "
+                "max_steps, or start a new run."
+            )
+        if after > before:
+            notices = (Notice(_describe_extension(config, before, after)),)
+        elif (config.epochs, config.max_steps) != (saved.epochs, saved.max_steps):
+            notices = (Notice(f"With {_limits(config)}, the run still ends at step {after:,}."),)
+        if after == before and result.get("status") == "finished":
+            return Continuation(None, notices)
+    return Continuation(_order_from_last_split(config, saved, result, folder), notices)
+
+
+def adopt_resolved(config: Config, saved: Config) -> Config:
+    """Take what the first attempt resolved and saved, since it is part of the recipe now."""
+    changes: dict[str, Any] = {}
+    if config.precision == "auto":
+        changes["precision"] = saved.precision
+    if config.global_batch_size is None:
+        changes["global_batch_size"] = saved.global_batch_size
+    split = (config.accum_steps, config.micro_batch_size)
+    inherited = config.global_batch_size is None or split == (
+        saved.accum_steps,
+        saved.micro_batch_size,
+    )
+    if inherited and saved.global_batch_size and all(isinstance(size, int) for size in split):
+        # All three sizes agree on one replica count only. Memory is what bounds the split.
+        changes["accum_steps"] = None
+    return config.model_copy(update=changes)
+
+
+def _refuse_another_recipe(config: Config, saved: Config, folder: RunFolder) -> None:
+    old, new = recipe(saved), recipe(config)
+    changed = [key for key in old | new if key not in LIMITS and old.get(key) != new.get(key)]
+    if changed:
+        lines = [f"  {key}: {old.get(key)} in the run, {new.get(key)} now" for key in changed]
+        raise UserError(
+            f"Cannot resume {folder.path} with another recipe:\n" + "\n".join(lines) + "\n"
+            "A resume may change the layout, and raise epochs or max_steps. For another recipe, "
+            "start a new run in another folder."
+        )
+
+
+def _limits(config: Config) -> str:
+    given = [f"{key}={getattr(config, key)}" for key in LIMITS if getattr(config, key)]
+    return " and ".join(given) or "The default limit"
+
+
+def _describe_extension(config: Config, before: int, after: int) -> str:
+    if config.schedule.name == "constant":
+        effect = "The schedule is constant, so the result is that of one longer run."
+    else:
+        effect = (
+            f"The {config.schedule.name} schedule now reaches 0 at step {after:,}, so the learning "
+            "rate jumps up to the longer curve, and the result differs from one longer run's."
+        )
+    return f"Extending the run from {before:,} to {after:,} steps. {effect}"
+
+
+def _order_from_last_split(
+    config: Config, saved: Config, result: dict[str, Any], folder: RunFolder
+) -> Order:
+    layout = ("accum_steps", "micro_batch_size", "accumulation", "strategy", "memory_limit", "jit")
+    same_layout = all(getattr(config, key) == getattr(saved, key) for key in layout)
+    if config.accum_steps == "auto" and same_layout and "accum_steps" in result:
+        return Order(
+            config=config,
+            folder=folder.path,
+            accum_steps=result["accum_steps"],
+            fitted_on=(result["replicas"], result["devices"]),
+        )
+    return Order(config=config, folder=folder.path)
