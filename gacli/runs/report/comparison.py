@@ -1,0 +1,126 @@
+"""What sets several runs apart, and which did best."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from gacli.errors import UserError, did_you_mean
+from gacli.runs.report.record import Record, is_number
+
+# As many as the style sheet has colours, and as a reader can tell apart.
+MOST_CURVES = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    name: str
+    run: Record
+    settings: Mapping[str, str]
+    score: float | None
+    """None unless the run finished with a finite value of the metric."""
+    colour: int | None
+
+    @property
+    def overrides(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.settings.items())
+
+    @property
+    def style(self) -> str:
+        return "muted" if self.colour is None else f"colour-{self.colour}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    title: str
+    metric: str
+    direction: Literal["min", "max"]
+    entries: Sequence[Entry]
+    """The best first."""
+
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(key for entry in self.entries for key in entry.settings))
+
+    @property
+    def other_metrics(self) -> list[str]:
+        names = {name for entry in self.entries for name in entry.run.metrics}
+        return sorted(names - {self.metric}, key=lambda name: (not name.startswith("val_"), name))
+
+
+def compare(
+    runs: Sequence[Record],
+    settings: Sequence[Mapping[str, Any]] | None,
+    metric: str | None,
+    direction: Literal["min", "max"] | None,
+) -> Comparison:
+    metric = metric or _chosen_metric(runs)
+    direction = direction or _direction(metric, runs)
+    settings = settings or _differences(runs)
+    paths = [Path(os.path.abspath(run.folder.path)) for run in runs]  # noqa: PTH100
+    parent = Path(os.path.commonpath([path.parent for path in paths]))
+    scores = [_score(run, metric) for run in runs]
+    sign = 1 if direction == "min" else -1
+    order = sorted(range(len(runs)), key=lambda i: (scores[i] is None, sign * (scores[i] or 0)))
+    drawn = [i for i in order if runs[i].folder.metrics.exists()][:MOST_CURVES]
+    entries = [
+        Entry(
+            name=str(paths[i].relative_to(parent)),
+            run=runs[i],
+            settings={key: _as_typed(value) for key, value in settings[i].items()},
+            score=scores[i],
+            colour=drawn.index(i) if i in drawn else None,
+        )
+        for i in order
+    ]
+    return Comparison(title=parent.name or "/", metric=metric, direction=direction, entries=entries)
+
+
+def check_metric(metric: str, runs: Sequence[Record]) -> None:
+    known = sorted({name for run in runs for name in run.metrics})
+    if metric not in known:
+        raise UserError(
+            f"No run reports '{metric}'.{did_you_mean(metric, known)} "
+            f"They report: {', '.join(known) or 'nothing yet'}."
+        )
+
+
+def _score(run: Record, metric: str) -> float | None:
+    value = run.metrics.get(metric)
+    return value if run.status == "finished" and is_number(value) else None
+
+
+def _chosen_metric(runs: Sequence[Record]) -> str:
+    chosen = (run.settings.get("validation.metric", "val_loss") for run in runs)
+    return next((name for name in chosen if any(name in run.metrics for run in runs)), "loss")
+
+
+def _direction(metric: str, runs: Sequence[Record]) -> Literal["min", "max"]:
+    return "max" if "acc" in metric else "min"
+
+
+def _differences(runs: Sequence[Record]) -> list[dict[str, Any]]:
+    """The keys with several values. One that only some runs have follows from their option."""
+    configs = [run.settings for run in runs if run.settings]
+    keys = [
+        key
+        for key, first in (configs[0] if configs else {}).items()
+        if key != "run_dir"
+        and all(key in config for config in configs)
+        and any(config[key] != first for config in configs)
+    ]
+    return [dict(_shorten(key, run.settings[key]) for key in keys if run.settings) for run in runs]
+
+
+def _shorten(key: str, value: Any) -> tuple[str, Any]:
+    if key.endswith("._target_"):
+        return key.removesuffix("._target_"), str(value).removeprefix("keras.optimizers.")
+    return key, value
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:.6g}" if isinstance(value, float) else json.dumps(value, default=str)

@@ -1,0 +1,255 @@
+import json
+import math
+import os
+import random
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+
+from gacli.runs.folder import RunFolder
+from gacli.runs.report import write_comparison, write_run_report
+from gacli.runs.report.charts import numeric_axis
+from gacli.runs.report.record import MOST_POINTS, thin
+
+MARKUP = '<script>alert("x")<script><img src=x onerror=alert(1)>&amp;{{ 7*7 }}'
+
+
+class Page(HTMLParser):
+    """What a browser would make of a report."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.rows, self.charts, self._open = [], {}, None
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes |= {name for name, _ in attributes}
+        attributes = dict(attributes)
+        if tag == "tr":
+            self.rows.append([])
+        elif tag in ("td", "th"):
+            self.rows[-1].append("")
+            self._open = "cell"
+        elif tag == "figcaption":
+            self._open = "caption"
+        elif tag == "path" and "nofill" in attributes.get("class", ""):
+            numbers = [float(number) for number in re.findall(r"[-\d.]+", attributes["d"])]
+            self._chart["lines"].append(np.reshape(numbers, (-1, 2)))
+        elif tag == "circle":
+            self._chart["dots"].append((float(attributes["cx"]), float(attributes["cy"])))
+
+    def handle_endtag(self, tag):
+        if tag in ("td", "th"):
+            self._open = None
+
+    def handle_data(self, data):
+        self.text += data
+        if self._open == "cell":
+            self.rows[-1][-1] += data.strip()
+        elif self._open == "caption" and data.strip():
+            self._chart = self.charts[data] = {"lines": [], "dots": []}
+            self._open = None
+
+    def column(self, name):
+        return [row[self.rows[0].index(name)] for row in self.rows[1:]]
+
+
+def make_run(path, score=0.5, *, steps=40, status="finished", config=None, **result):
+    folder = RunFolder(path)
+    path.mkdir(parents=True)
+    folder.config.write_text(yaml.safe_dump({"run_dir": str(path), "seed": 0, **(config or {})}))
+    records = [
+        {"step": step, "epoch": 1, "loss": 1 + 1 / step, "learning_rate": 0.001}
+        for step in range(1, steps + 1)
+    ]
+    metrics = {"loss": 1.0, "accuracy": 0.5, "val_loss": score, "val_accuracy": score}
+    for record in records[9::10]:
+        record |= metrics | {"loss": record["loss"], "examples_per_second": 12000.0}
+    folder.metrics.write_text("".join(json.dumps(record) + "\n" for record in records))
+    folder.update_result(status=status, steps=steps, metrics=metrics, **result)
+    return folder
+
+
+def test_a_run_shows_its_curves_and_config(tmp_path):
+    folder = make_run(tmp_path / "run", config={"optimizer": {"learning_rate": 0.001}})
+    write_run_report(folder)
+    page = Page(folder.report)
+
+    assert list(page.charts) == ["loss", "accuracy", "learning rate", "examples per second"]
+    training, validation = page.charts["loss"]["lines"]
+    steps = np.arange(1, 41)
+    assert np.corrcoef(training[:, 0], steps)[0, 1] > 0.9999
+    # On a screen, y grows downwards.
+    assert np.corrcoef(training[:, 1], 1 / steps)[0, 1] < -0.9999
+    assert np.array_equal(validation[:, 0], training[9::10, 0])
+    assert folder.config.read_text() in page.text
+
+
+def test_a_long_run_makes_a_small_page(tmp_path):
+    folder = make_run(tmp_path / "run", steps=30_000)
+    write_run_report(folder)
+    assert len(Page(folder.report).charts["loss"]["lines"][0]) == MOST_POINTS
+    assert folder.report.stat().st_size < 60_000
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_point_counts_in_a_thinned_curve(seed):
+    draw = random.Random(seed)
+    count = draw.randrange(1, 5000)
+    spike = draw.choice([0, count - 1, draw.randrange(count)])
+    thinned = thin([(step, float(step == spike)) for step in range(count)])
+    assert len(thinned) == min(count, MOST_POINTS)
+    [(step, _)] = [point for point in thinned if point[1]]
+    assert abs(step - spike) <= count / MOST_POINTS
+
+
+def test_axes_hold_any_values_and_have_a_few_true_labels():
+    draw = random.Random(0)
+    for _ in range(2000):
+        scale = 10.0 ** draw.randrange(-38, 39)
+        base = draw.choice([0, scale, -scale]) * draw.random()
+        values = [
+            base + scale * draw.choice([0, 1e-15, 1e-3, 1, 1e6]) * draw.random() for _ in "ab"
+        ]
+        axis = numeric_axis(values, from_zero=draw.random() < 0.2)
+        low, high = axis.span
+        assert all(low <= axis.place(value) <= high for value in values)
+        assert 1 <= len(set(axis.ticks.values())) == len(axis.ticks) <= 8
+        for place, label in axis.ticks.items():
+            shown = axis.place(float(label.replace(",", "")))
+            assert shown == pytest.approx(place, abs=(high - low) / 100)
+
+
+@pytest.mark.parametrize("losses", [[], [None], [0.0], [3.0, 1e38, None], [-1.0, math.inf]])
+def test_a_failed_run_shows_its_cause(tmp_path, losses):
+    folder = RunFolder(tmp_path)
+    lines = [
+        json.dumps({"step": step + 1, "loss": loss}) + "\n" for step, loss in enumerate(losses)
+    ]
+    folder.metrics.write_text("".join(lines) + '{"step": 9, "lo')
+    folder.update_result(status="failed", error="The loss was not finite.")
+    write_run_report(folder)
+    page = Page(folder.report)
+    assert "The loss was not finite." in page.text
+    finite = [loss for loss in losses if loss is not None and math.isfinite(loss)]
+    assert len(page.charts.get("loss", {"dots": []})["dots"]) == len(finite)
+
+
+@pytest.mark.parametrize(("metric", "best"), [("val_loss", "bac"), ("val_accuracy", "cab")])
+def test_only_finished_finite_runs_are_ranked(tmp_path, metric, best):
+    folders = [
+        make_run(tmp_path / "nan", math.nan),
+        make_run(tmp_path / "failed", 0.01, status="failed"),
+        RunFolder(tmp_path / "waiting"),
+        *(make_run(tmp_path / name, score) for name, score in {"a": 0.5, "b": 0, "c": 1}.items()),
+    ]
+    write_comparison(folders, tmp_path / "report.html", metric=metric)
+    page = Page(tmp_path / "report.html")
+    assert page.column("run") == [*best, "nan", "failed", "waiting"]
+    assert page.column("rank") == ["1", "2", "3", "–", "–", "–"]
+    assert page.column("status")[-2:] == ["failed", "not run"]
+    assert len(page.charts["loss"]["lines"]) == 5
+
+
+def test_the_metric_is_drawn_against_each_swept_key(tmp_path):
+    rates = np.logspace(-5, -1, 12)
+    folders = [make_run(tmp_path / str(job), 1.0 + job, steps=10) for job in range(12)]
+    settings = [{"rate": rate, "optimizer": "ab"[job % 2]} for job, rate in enumerate(rates)]
+    write_comparison(folders, tmp_path / "report.html", settings=settings)
+    charts = Page(tmp_path / "report.html").charts
+
+    # Rates are evenly spaced only on a logarithmic axis.
+    gaps = np.diff(sorted(charts["rate"]["dots"]), axis=0)
+    assert len(gaps) == 11 and np.ptp(gaps, axis=0).max() < 0.3 and (gaps[:, 1] < 0).all()
+    assert len({x for x, _ in charts["optimizer"]["dots"]}) == 2
+    assert len(charts["loss"]["lines"]) == 8
+
+
+def test_users_text_stays_text(tmp_path):
+    folder = make_run(tmp_path / MARKUP, config={MARKUP: MARKUP}, error=MARKUP, devices=[MARKUP])
+    with folder.metrics.open("a") as log:
+        log.write(json.dumps({"step": 41, MARKUP: 1.0}) + "\n")
+    folder.update_result(metrics={MARKUP: 1.0})
+    other = make_run(tmp_path / os.fsdecode(b"caf\xe9\x01"))
+    write_run_report(folder)
+    settings = [{MARKUP: f"</title></svg>{MARKUP}"}, {MARKUP: "\x01"}]
+    write_comparison([folder, other], tmp_path / "both.html", settings=settings, metric=MARKUP)
+
+    for page in (Page(folder.report), Page(tmp_path / "both.html")):
+        assert MARKUP in page.text and MARKUP in page.charts
+        assert not page.tags & {"script", "img", "link", "a"}
+        assert not page.attributes & {"src", "href", "xlink:href", "onerror"}
+
+
+def test_the_command_compares_runs_and_sweeps_by_what_differs(gacli, tmp_path):
+    sgd = {"_target_": "keras.optimizers.SGD", "momentum": 0.9}
+    adam = {"_target_": "keras.optimizers.Adam"}
+    make_run(tmp_path / "alone", 0.3, config={"optimizer": sgd})
+    make_run(tmp_path / "sweep" / "0", 0.2, config={"optimizer": adam})
+    make_run(tmp_path / "sweep" / "1", 0.1, config={"optimizer": adam, "seed": 1})
+
+    finished = gacli("report", "alone", "sweep", "sweep/1")
+
+    assert finished.code == 0, finished.output
+    page = Page(tmp_path / finished.output.strip())
+    assert page.rows[0][:5] == ["rank", "run", "optimizer", "seed", "val_loss"]
+    assert page.column("run") == ["sweep/1", "sweep/0", "alone"]
+    assert page.column("optimizer") == ["Adam", "Adam", "SGD"]
+
+    assert gacli("report", "sweep", "--direction", "max", "-o", "new/page.html").code == 0
+    assert Page(tmp_path / "new" / "page.html").column("run") == ["0", "1"]
+    assert gacli("report", "alone").output.strip() == "alone/report.html"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere"], "nowhere is not a folder"),
+        (["empty"], "empty holds no run"),
+        (["run", "--metric", "val_acuracy"], "Did you mean 'val_accuracy'?"),
+        (["run", "-o", "run/config.yaml"], "must name an .html file"),
+        (["run", "-o", "run/config.yaml/page.html"], "Cannot write run/config.yaml/page.html"),
+        (["run", "damaged"], "Cannot read damaged/result.json"),
+    ],
+)
+def test_the_command_explains_bad_input(gacli, tmp_path, arguments, message):
+    make_run(tmp_path / "run")
+    make_run(tmp_path / "damaged").result.write_text("{")
+    (tmp_path / "empty").mkdir()
+    finished = gacli("report", *arguments)
+    assert finished.code == 2 and message in " ".join(finished.output.split())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_a_browser_paints_each_run_in_its_colour(tmp_path):
+    folders = [make_run(tmp_path / name, score) for name, score in {"a": 0.2, "b": 0.9}.items()]
+    write_comparison(folders, tmp_path / "report.html")
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--window-size=1300,900",
+        "--screenshot=page.png",
+        "--user-data-dir=profile",
+    ]
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
+    page = (tmp_path / "report.html").as_uri()
+    subprocess.run(["chromium", *flags, page], cwd=tmp_path, check=True, capture_output=True)
+
+    below_the_table = np.asarray(Image.open(tmp_path / "page.png").convert("RGB"), int)[220:]
+    for colour in [(0x3B, 0x6F, 0xE0), (0xEE, 0x7D, 0x1F)]:
+        assert (np.abs(below_the_table - colour).max(axis=-1) < 70).sum() > 300
