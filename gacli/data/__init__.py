@@ -1,1 +1,31 @@
 """Datasets, fetched by index."""
+
+import logging
+from collections.abc import Callable
+
+import hydra.utils
+
+from gacli.config.datasets import SCHEMAS, DatasetConfig
+from gacli.data.source import Data, DataInfo, Request, Split, Tokenizer
+
+__all__ = ["Data", "DataInfo", "Split", "Tokenizer", "load"]
+
+_log = logging.getLogger(__name__)
+
+
+def load(
+    config: DatasetConfig,
+    *,
+    task: str,
+    seed: int,
+    tokenizer: Tokenizer | None = None,
+    saved: DataInfo | None = None,
+    announce: Callable[[str], None] = _log.info,
+) -> Data:
+    """Open the dataset. The arguments are described in `Request`."""
+    config.check_files()
+    # Sources are imported on demand: tfds alone would add half a second to every start.
+    opener = config.target if config.target in SCHEMAS else "gacli.data.custom.open_custom"
+    request = Request(task=task, seed=seed, tokenizer=tokenizer, saved=saved, announce=announce)
+    data: Data = hydra.utils.get_object(opener)(config, request)
+    return data

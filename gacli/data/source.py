@@ -1,13 +1,16 @@
 """What every dataset offers to training."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Protocol, Self
 
 import tensorflow as tf
 
 # Inputs, targets, and sample weights or None. Inputs and targets may be nested.
 Examples = tuple[Any, Any, Any]
+
+IGNORED_LABEL = -1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +39,35 @@ class DataInfo:
     class_names: tuple[str, ...] | None = None
     vocabulary_size: int | None = None
     """Set when the inputs are tokens."""
+    pad_id: int | None = None
+    """The token that fills a text up to the sequence length."""
+    label_name: str | None = None
+    target_mean: float | None = None
+    target_deviation: float | None = None
+    """Of a table's regression targets. They are fetched unscaled; a model may scale its output."""
+    kind: Literal["arrays", "images", "table", "text"] = "arrays"
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    """What this kind of source needs to read new files as it read the training data."""
+    fingerprint: str = ""
+    """Of the training data before any was held out. It tells the run's own data from new data."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in json.loads(text).items()
+        }
+        return cls(**fields)
+
+
+def scale_bytes(inputs: Any) -> Any:
+    """Turn uint8 pixels into floats in [0, 1], and leave other inputs as they are."""
+    return tf.nest.map_structure(
+        lambda x: tf.cast(x, tf.float32) / 255 if x.dtype == tf.uint8 else x, inputs
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +75,42 @@ class Data:
     train: Split
     validation: Split | None
     info: DataInfo
-    to_model_input: Callable[[Any], Any]
+    to_model_input: Callable[[Any], Any] = scale_bytes
     """The last, cheap step of decoding, such as scaling bytes to [0, 1].
 
     It runs on the device, one micro-batch at a time, so it must suit XLA.
     """
     notices: tuple[str, ...] = ()
+
+
+class Tokenizer(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def vocabulary_size(self) -> int: ...
+    @property
+    def pad_id(self) -> int: ...
+    @property
+    def start_id(self) -> int | None: ...
+    @property
+    def end_id(self) -> int | None: ...
+
+    def encode(self, text: str) -> Sequence[int]:
+        """Return the text's tokens, without the start and end tokens."""
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What a source needs to know beyond its own config."""
+
+    task: str
+    seed: int
+    """Chooses the examples that are held out."""
+    tokenizer: Tokenizer | None
+    """A pretrained model's tokenizer. Without one, text is read as bytes."""
+    saved: DataInfo | None
+    """An earlier run's class names, vocabularies and scaling, to use instead of learning them."""
+    announce: Callable[[str], None]
+    """Is told of slow work, such as a download, before it starts."""

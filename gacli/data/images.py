@@ -1,0 +1,106 @@
+"""Decode images of any common format and size into uint8 arrays of one shape."""
+
+import io
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from gacli.config.datasets import ImagesConfig
+from gacli.data.source import DataInfo
+from gacli.errors import UserError
+
+FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF")
+MAX_PIXELS = 150_000_000
+LARGEST_DEFAULT_SIDE = 224
+
+Shape = tuple[int, int, int]
+
+# Pillow warns from 89 megapixels; MAX_PIXELS is the limit that holds.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+class BadImage(UserError):
+    """The message says what is wrong, and the caller adds which image it is."""
+
+
+def inspect(content: bytes) -> Shape:
+    """Prove that the whole image decodes, and return its upright height, width and channels."""
+    image, (width, height) = _load(content, at_least=1)
+    if image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+        width, height = height, width
+    return height, width, 1 if Image.getmodebase(image.mode) == "L" else 3
+
+
+def decode(content: bytes, shape: Sequence[int]) -> np.ndarray:
+    image, _ = _load(content, at_least=2 * max(shape[:2]))
+    ImageOps.exif_transpose(image, in_place=True)
+    return _fit(image, shape)
+
+
+def resize(pixels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    if pixels.shape == tuple(shape):
+        return pixels
+    return _fit(Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels), shape)
+
+
+def typical_shape(shapes: np.ndarray) -> Shape:
+    """Return the median size, within a bound, in colour unless every image is grey."""
+    size = np.median(shapes[:, :2], axis=0)
+    height, width = np.maximum(1, np.round(size * min(1, LARGEST_DEFAULT_SIDE / size.max())))
+    return int(height), int(width), int(shapes[:, 2].max())
+
+
+def choose_shape(config: ImagesConfig, natural: Shape, saved: DataInfo | None) -> Shape:
+    if saved:
+        natural = saved_shape(saved)
+    size = config.image_size or natural[:2]
+    height, width = (size, size) if isinstance(size, int) else size
+    if height * width > MAX_PIXELS:
+        raise UserError(f"dataset.image_size is over the limit of {MAX_PIXELS:,} pixels.")
+    return height, width, config.channels or natural[2]
+
+
+def saved_shape(saved: DataInfo) -> Shape:
+    if len(saved.input_shape) != 3:
+        raise UserError(f"The run was trained on inputs of shape {saved.input_shape}, not images.")
+    height, width, channels = saved.input_shape
+    return height, width, channels
+
+
+def _load(content: bytes, at_least: int) -> tuple[Image.Image, tuple[int, int]]:
+    """Return the pixels and the full size. A JPEG may come scaled down, which is much faster."""
+    too_large = f"it is over the limit of {MAX_PIXELS:,} pixels"
+    try:
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise BadImage(too_large)
+        size = image.size
+        image.draft(None, (at_least, at_least))
+        image.load()
+        image.getexif()
+    except Image.DecompressionBombError as error:
+        raise BadImage(too_large) from error
+    except Image.UnidentifiedImageError as error:
+        problem = f"it is not a {', '.join(FORMATS[:-1])} or {FORMATS[-1]} image"
+        raise BadImage(problem if content else "it is empty") from error
+    except Exception as error:  # Pillow's decoders raise many kinds on damaged files
+        raise BadImage(str(error)) from error
+    return image, size
+
+
+def _fit(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
+    height, width, channels = shape
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these to white
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        values = values * 255 if image.mode == "F" else values / 257
+        image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode not in ("L", "RGB"):
+        image = image.convert("RGB")
+    if image.size != (width, height):
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+    mode = "L" if channels == 1 else "RGB"
+    return np.asarray(image if image.mode == mode else image.convert(mode)).reshape(shape)

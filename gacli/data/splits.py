@@ -1,0 +1,103 @@
+"""Turn NumPy arrays, or a function that reads them, into a `Split`."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gacli.config.datasets import Cache
+from gacli.data.source import Examples, Split
+
+# CIFAR-10 fits, and it is a small part of what TensorFlow itself takes.
+AUTO_CACHE_BYTES = 160 * 10**6
+
+# Returns NumPy examples for one or more indices, and may be called from several threads.
+Read = Callable[[np.ndarray], Examples]
+
+
+def digest(*parts: str | bytes | np.ndarray | None) -> str:
+    """Return a fingerprint of the parts' content."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            hasher.update(f"{part.dtype}{part.shape}".encode())
+            hasher.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+        else:
+            content = part if isinstance(part, bytes) else ascii(part).encode()
+            hasher.update(b"%d:%b" % (len(content), content))
+    return hasher.hexdigest()[:32]
+
+
+def chunks(indices: np.ndarray, size: int = 256) -> Iterator[np.ndarray]:
+    """Divide a pass over the data, so that it never holds much of it."""
+    return (indices[start : start + size] for start in range(0, len(indices), size))
+
+
+def in_memory(examples: Examples, fingerprint: str) -> Split:
+    with tf.device("CPU:0"):
+        tensors = [tf.constant(array) for array in _leaves(examples)]
+    structure = _structure(examples)
+    return Split(
+        size=len(tensors[0]),
+        fetch=lambda indices: _pack(structure, [tf.gather(tensor, indices) for tensor in tensors]),
+        fingerprint=fingerprint,
+    )
+
+
+def from_reader(
+    read: Read, indices: np.ndarray, fingerprint: str, cache: Cache, threads: int = 1
+) -> Split:
+    """Serve `read(indices)` from memory, or stream it. Either way the examples are the same."""
+    first = read(indices[:1])
+    structure, samples = _structure(first), _leaves(first)
+
+    def allocate(rows: int) -> list[np.ndarray]:
+        return [np.empty((rows, *sample.shape[1:]), sample.dtype) for sample in samples]
+
+    if cache == "auto":
+        cache = len(indices) * sum(sample.nbytes for sample in samples) <= AUTO_CACHE_BYTES
+    if cache:
+        arrays = allocate(len(indices))
+
+        def fill(rows: np.ndarray) -> None:
+            for array, values in zip(arrays, _leaves(read(indices[rows])), strict=True):
+                array[rows] = values
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(fill, chunks(np.arange(len(indices)))))
+        return in_memory(_pack(structure, arrays), fingerprint)
+
+    def read_rows(rows: np.ndarray) -> list[np.ndarray]:
+        return _leaves(read(indices[rows])) if len(rows) else allocate(0)
+
+    def fetch(rows: tf.Tensor) -> Examples:
+        dtypes = [tf.as_dtype(sample.dtype) for sample in samples]
+        tensors = tf.numpy_function(read_rows, [rows], dtypes, stateful=False)
+        shaped = [
+            tf.ensure_shape(tensor, (None, *sample.shape[1:]))
+            for tensor, sample in zip(tf.nest.flatten(tensors), samples, strict=True)
+        ]
+        return _pack(structure, shaped)
+
+    return Split(size=len(indices), fetch=fetch, fingerprint=fingerprint)
+
+
+def _leaves(examples: Examples) -> list[np.ndarray]:
+    return [leaf for leaf in tf.nest.flatten(examples) if leaf is not None]
+
+
+def _structure(examples: Examples) -> Examples:
+    """Keep the nesting, and let go of the arrays."""
+    inputs, targets, weights = tf.nest.map_structure(lambda leaf: leaf is not None, examples)
+    return inputs, targets, weights
+
+
+def _pack(structure: Examples, leaves: list[Any]) -> Examples:
+    remaining = iter(leaves)
+    inputs, targets, weights = tf.nest.map_structure(
+        lambda present: next(remaining) if present else None, structure
+    )
+    return inputs, targets, weights

@@ -1,0 +1,116 @@
+"""Choose a tfds set's input and label features, and decode them from records."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_datasets as tfds
+
+from gacli.data import images
+from gacli.errors import UserError, did_you_mean
+
+# The protobuf map from a record's feature names to their values.
+Record = Any
+
+
+def parse(records: list[bytes]) -> list[Record]:
+    return [tf.train.Example.FromString(record).features.feature for record in records]
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    connector: Any
+
+    @property
+    def is_text(self) -> bool:
+        kinds = (tfds.features.Text, tfds.features.Tensor)
+        if not isinstance(self.connector, kinds) or self.connector.shape != ():
+            return False
+        return np.dtype(self.connector.np_dtype).kind in "OSU"
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether it is an array of numbers with a fixed shape."""
+        if not isinstance(self.connector, tfds.features.Tensor) or None in self.connector.shape:
+            return False
+        return np.dtype(self.connector.np_dtype).kind in "biuf"
+
+    @property
+    def is_encoded_image(self) -> bool:
+        return isinstance(self.connector, tfds.features.Image)
+
+    @property
+    def is_image(self) -> bool:
+        if not self.is_numeric:
+            return self.is_encoded_image
+        return self.connector.np_dtype == np.uint8 and self.connector.shape[2:] in ((1,), (3,))
+
+    def strings(self, records: list[Record]) -> list[bytes]:
+        return [record[self.name].bytes_list.value[0] for record in records]
+
+    def numbers(self, records: list[Record]) -> np.ndarray:
+        stored = [record[self.name] for record in records]
+        kind = stored[0].WhichOneof("kind")
+        if kind == "bytes_list":
+            rows = [self.connector.decode_example_np(raw) for raw in self.strings(records)]
+        else:
+            rows = [getattr(values, kind).value[:] for values in stored]
+        return np.array(rows, self.connector.np_dtype).reshape(-1, *self.connector.shape)
+
+    def pixels(self, records: list[Record], shape: Sequence[int]) -> np.ndarray:
+        if self.is_encoded_image:
+            return np.stack([images.decode(raw, shape) for raw in self.strings(records)])
+        pixels = self.numbers(records)
+        if pixels.shape[1:] == tuple(shape):
+            return pixels
+        return np.stack([images.resize(image, shape) for image in pixels])
+
+
+def choose_features(
+    builder: Any, input_name: str | None, label_name: str | None, task: str
+) -> tuple[Feature, Feature | None]:
+    """Return the input and, unless the task is a language model, the label."""
+    features = {feature.name: feature for feature in _flatten(builder.info.features)}
+    default_input, default_label, *_ = builder.info.supervised_keys or (None, None)
+
+    def find(key: str, name: Any) -> Feature:
+        if isinstance(name, str) and name in features:
+            return features[name]
+        problem = f"has no single supervised {key}."
+        if isinstance(name, str):
+            problem = f"has no feature '{name}'.{did_you_mean(name, features)}"
+        raise UserError(
+            f"{builder.name} {problem} Set dataset.{key} to one of: {', '.join(features)}."
+        )
+
+    inputs = find("input", input_name or default_input)
+    if task == "language_model":
+        if not inputs.is_text:
+            raise UserError(f"task=language_model needs text, and '{inputs.name}' is not text.")
+        if label_name:
+            raise UserError("task=language_model predicts the text itself; drop dataset.label.")
+        return inputs, None
+    if not (inputs.is_text or inputs.is_image or inputs.is_numeric):
+        raise UserError(
+            f"The feature '{inputs.name}' is not an image, a text or numbers of a fixed shape. "
+            f"Set dataset.input to one of: {', '.join(features)}."
+        )
+    label = find("label", label_name or default_label)
+    if not label.is_numeric:
+        raise UserError(
+            f"The feature '{label.name}' is not a class label or numbers of a fixed shape. "
+            f"Set dataset.label to one of: {', '.join(features)}."
+        )
+    return inputs, label
+
+
+def _flatten(connector: Any, prefix: str = "") -> Iterator[Feature]:
+    """Name nested features as their records do: `outer/inner`."""
+    if type(connector) is not tfds.features.FeaturesDict:
+        yield Feature(prefix, connector)
+        return
+    for name, child in sorted(connector.items()):
+        yield from _flatten(child, f"{prefix}/{name}" if prefix else name)

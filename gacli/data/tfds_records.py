@@ -1,0 +1,109 @@
+"""Random access to the records of a prepared tfds set."""
+
+import os
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+
+from gacli.data.holdout import Part, whole
+from gacli.data.splits import digest
+from gacli.errors import UserError, did_you_mean
+
+# Returns the serialised `tf.train.Example` at each index.
+ReadRecords = Callable[[np.ndarray], list[bytes]]
+
+# A TFRecord is: the data's length (8 bytes), a checksum of that (4), the data, its checksum (4).
+_HEADER_BYTES = 12
+_CHECKSUM_BYTES = 4
+_FINGERPRINT_SAMPLES = 1024
+
+
+def find_ranges(builder: Any, split: str, key: str) -> list[Any]:
+    """Return the runs of records, each within one file, that a split or slice names."""
+    splits = builder.info.splits
+    try:
+        ranges = [run for run in splits[split].file_instructions if run.take]
+    except (AssertionError, KeyError, ValueError) as error:
+        raise UserError(
+            f"dataset.{key}: '{split}' is not a split of {builder.name}, which has "
+            f"{', '.join(splits)}.{did_you_mean(split, splits)} "
+            "A slice looks like train[:512] or train[10%:90%]."
+        ) from error
+    if not ranges:
+        raise UserError(f"dataset.{key}: the slice '{split}' of {builder.name} has no examples.")
+    return ranges
+
+
+def overlap(ranges: list[Any], others: list[Any]) -> bool:
+    return any(
+        run.skip < other.skip + other.take and other.skip < run.skip + run.take
+        for run in ranges
+        for other in others
+        if run.filename == other.filename
+    )
+
+
+def open_records(builder: Any, split: str, ranges: list[Any]) -> Part[ReadRecords]:
+    try:
+        if builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
+            return _open_tfrecords(ranges)
+        return _open_data_source(builder, split)
+    except (OSError, EOFError, RuntimeError) as error:
+        raise UserError(
+            f"Cannot read the prepared set in '{builder.data_dir}': {error}. "
+            "Remove that folder and prepare the set again."
+        ) from error
+
+
+def _open_tfrecords(ranges: list[Any]) -> Part[ReadRecords]:
+    """TFRecord files have no index, so hop from header to header and make one."""
+    indexed = [_index(Path(run.filename), run.skip, run.take) for run in ranges]
+    offsets, lengths, checksums = np.concatenate(indexed).T
+    files = np.repeat(np.arange(len(ranges), dtype=np.int32), [run.take for run in ranges])
+
+    def read(indices: np.ndarray) -> list[bytes]:
+        records = [b""] * len(indices)
+        # A set may have more shards than a process may hold open.
+        for file in np.unique(files[indices]):
+            rows = np.flatnonzero(files[indices] == file)
+            spans = np.stack([rows, lengths[indices[rows]], offsets[indices[rows]]], axis=1)
+            with Path(ranges[file].filename).open("rb", buffering=0) as shard:
+                for row, length, offset in spans.tolist():
+                    records[row] = os.pread(shard.fileno(), length, offset)
+        return records
+
+    return whole(read, len(files), digest(checksums))
+
+
+def _index(path: Path, skip: int, take: int) -> np.ndarray:
+    """Return the offset, length and checksum of each record."""
+    entries = []
+    with path.open("rb", buffering=0) as shard:
+        descriptor, offset, size = shard.fileno(), _HEADER_BYTES, path.stat().st_size
+        length = int.from_bytes(shard.read(8), "little")
+        for _ in range(skip + take):
+            if offset + length + _CHECKSUM_BYTES > size:
+                raise EOFError(f"{path.name} is cut short or damaged")
+            boundary = os.pread(descriptor, 12, offset + length).ljust(12, b"\0")
+            checksum, next_length = struct.unpack("<IQ", boundary)
+            entries.append((offset, length, checksum))
+            offset, length = offset + length + _CHECKSUM_BYTES + _HEADER_BYTES, next_length
+    return np.array(entries[skip:], np.int64)
+
+
+def _open_data_source(builder: Any, split: str) -> Part[ReadRecords]:
+    """ArrayRecord and Parquet files have an index of their own."""
+    source = builder.as_data_source(
+        split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES
+    )
+
+    def read(indices: np.ndarray) -> list[bytes]:
+        return list(source.__getitems__(indices.tolist()))
+
+    size = len(source)
+    sample = np.unique(np.linspace(0, size - 1, _FINGERPRINT_SAMPLES).astype(int))
+    return whole(read, size, digest(str(size), *(digest(*read(i)) for i in sample[:, None])))
