@@ -1,0 +1,2 @@
+# A small causal transformer over tokens.
+_target_: gacli.models.transformer.build

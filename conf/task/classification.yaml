@@ -1,0 +1,2 @@
+# Cross-entropy and accuracy, on integer labels of any rank; -1 is ignored.
+name: classification

@@ -1,0 +1,2 @@
+# Cross-entropy and perplexity of the next token.
+name: language_model

@@ -1,0 +1,2 @@
+# Mean squared error, with mean absolute error.
+name: regression

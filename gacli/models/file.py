@@ -1,0 +1,54 @@
+"""`model=file`: a saved Keras model, with its weights."""
+
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import keras
+
+from gacli.config.models import FileConfig
+from gacli.config.section import Target
+from gacli.errors import UserError
+from gacli.models.precision import follow_global_policy
+from gacli.models.problem import Problem
+
+
+def build(config: FileConfig, problem: Problem) -> keras.Model:
+    config.check_files()
+    model = load(config.path, config.custom_objects)
+    follow_global_policy(model)
+    return model
+
+
+def load(path: Path, custom_objects: Iterable[str] = ()) -> keras.Model:
+    """Load in safe mode, without the optimizer, loss and metrics that the file may hold."""
+    if not zipfile.is_zipfile(path):
+        raise UserError(
+            f"'{path}' is not a whole .keras file. Copy it again, or save it again from Keras 3."
+        )
+    known = {name.rpartition(".")[2]: Target(_target_=name).locate() for name in custom_objects}
+    try:
+        # An absolute path, which Keras cannot take for an address to download from.
+        return keras.saving.load_model(path.absolute(), known, compile=False, safe_mode=True)
+    except Exception as error:  # a damaged file fails in zipfile, json, h5py or Keras
+        raise UserError(f"Cannot load '{path}': {explain(error)}") from error
+
+
+def explain(error: BaseException) -> str:
+    while cause := error.__cause__ or error.__context__:
+        if not isinstance(error, TypeError):  # Keras wraps each level's failure in a TypeError
+            break
+        error = cause
+    # Keras appends the whole config of the layer at fault.
+    message = str(error).partition("Full object config")[0].strip()
+    if "safe_mode" in message:
+        return (
+            "it holds Python code, such as a Lambda layer, which gacli does not run from a file. "
+            "Build the model in a function, and name that in model._target_."
+        )
+    if "Could not locate" in message:
+        return (
+            f"{message.partition('. ')[0]}. Name it in model.custom_objects, "
+            "such as model.custom_objects=[my_layers.MyLayer]."
+        )
+    return f"{message[:400]} Save it again from Keras 3."

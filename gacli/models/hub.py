@@ -1,0 +1,147 @@
+"""`model=hub`: a keras-hub preset, with its own preprocessing or tokenizer."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import keras
+from keras import ops
+
+from gacli.config.extras import missing_extra
+from gacli.config.models import HubConfig
+from gacli.errors import GacliError, UserError
+from gacli.models.pixels import as_rgb, resized
+from gacli.models.precision import follow_global_policy
+from gacli.models.problem import Problem
+
+
+def keras_hub() -> ModuleType:
+    """Import it, which also lets Keras load a model that holds its layers."""
+    try:
+        import keras_hub
+    except ImportError as error:
+        raise UserError(missing_extra("model=hub", "hub")) from error
+    return keras_hub
+
+
+@contextmanager
+def loading(preset: str) -> Iterator[None]:
+    try:
+        yield
+    except GacliError:
+        raise
+    except Exception as error:  # from the network, a hub's client, or a converter
+        cause = " ".join(str(error).split())[:600]
+        raise UserError(
+            f"model.preset: cannot load '{preset}'. Check the name and the connection, and that "
+            f"the model suits the data and the task. {type(error).__name__}: {cause}"
+        ) from error
+
+
+class PresetTokenizer:
+    """A preset's tokenizer, in the form that `gacli.data` takes."""
+
+    def __init__(self, preset: str, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.name = preset
+        self.vocabulary_size: int = tokenizer.vocabulary_size()
+        self.pad_id: int = tokenizer.pad_token_id
+        self.start_id: int | None = getattr(tokenizer, "start_token_id", None)
+        self.end_id: int | None = getattr(tokenizer, "end_token_id", None)
+
+    def encode(self, text: str) -> Sequence[int]:
+        return [int(token) for token in self.tokenizer.tokenize([text])[0]]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.detokenize([list(ids)])[0]) if len(ids) else ""
+
+
+@functools.cache
+def preprocessing(preset: str) -> Any:
+    """The preset's `PresetTokenizer`, or else its image converter."""
+    library = keras_hub()
+    with loading(preset):
+        try:
+            return PresetTokenizer(preset, library.tokenizers.Tokenizer.from_preset(preset))
+        except ValueError:
+            pass  # not a model of text
+        converter = library.layers.ImageConverter.from_preset(preset)
+    if converter is None:
+        raise UserError(
+            f"model.preset: '{preset}' does not say how to prepare its input. Build the model "
+            "with its preprocessing in a function, and name that in model._target_."
+        )
+    return converter
+
+
+def data_wishes(config: HubConfig) -> dict[str, Any]:
+    prepare = preprocessing(config.preset)
+    if isinstance(prepare, PresetTokenizer):
+        return {"tokenizer": prepare}
+    return {"image_size": prepare.image_size, "channels": 3}
+
+
+def build(config: HubConfig, problem: Problem) -> keras.Model:
+    prepare = preprocessing(config.preset)
+    inputs = problem.input()
+    apply = text_model if isinstance(prepare, PresetTokenizer) else image_model
+    with loading(config.preset):
+        outputs = apply(config, problem, prepare, inputs)
+    model = keras.Model(inputs, outputs, name="hub")
+    follow_global_policy(model)
+    return model
+
+
+def task_model(kind: str, config: HubConfig, **arguments: Any) -> keras.Model:
+    return getattr(keras_hub().models, kind).from_preset(
+        config.preset, load_weights=config.pretrained, preprocessor=None, compile=False, **arguments
+    )
+
+
+def outputs_per_example(problem: Problem) -> int:
+    if len(problem.output_shape) > 1:
+        raise UserError(
+            f"model=hub predicts one class or one row of numbers per example, but a target has "
+            f"shape {problem.target_shape}. Add your own head, through model._target_."
+        )
+    return math.prod(problem.output_shape)
+
+
+def image_model(
+    config: HubConfig, problem: Problem, converter: Any, inputs: keras.KerasTensor
+) -> keras.KerasTensor:
+    images = as_rgb(inputs, problem, f"hub with '{config.preset}'")
+    classifier = task_model("ImageClassifier", config, num_classes=outputs_per_example(problem))
+    if None not in (size := tuple(classifier.input_shape[1:3])):
+        images = resized(images, size)
+    # The converter expects 0 to 255, and gacli's images are 0 to 1.
+    scale = (255 * ops.convert_to_numpy(converter.scale or 1.0)).tolist()
+    normalize = keras.layers.Rescaling(scale, converter.offset or 0.0, name="normalize")
+    return classifier(normalize(images))
+
+
+def text_model(
+    config: HubConfig, problem: Problem, tokenizer: PresetTokenizer, tokens: keras.KerasTensor
+) -> keras.KerasTensor:
+    if problem.vocabulary_size is None or problem.vocabulary_size > tokenizer.vocabulary_size:
+        raise UserError(
+            f"'{config.preset}' is a model of text, but the data is not text or its own tokens. "
+            "Use dataset=text, or another model.preset."
+        )
+    if problem.task == "language_model":
+        model = task_model("CausalLM", config)
+        # Padding is on the right, so the causal mask hides it. Its id may be a real token's too.
+        is_real = ops.ones_like(tokens)
+    else:
+        model = task_model("TextClassifier", config, num_classes=outputs_per_example(problem))
+        is_real = ops.not_equal(tokens, tokenizer.pad_id)
+    limit = getattr(model.backbone, "max_sequence_length", math.inf)
+    if problem.input_shape[0] > limit:
+        raise UserError(
+            f"'{config.preset}' reads at most {limit} tokens. Lower dataset.sequence_length."
+        )
+    known = {"token_ids": tokens, "padding_mask": is_real, "segment_ids": ops.zeros_like(tokens)}
+    return model({name: ops.cast(known[name], spec.dtype) for name, spec in model.input.items()})

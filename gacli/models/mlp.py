@@ -1,0 +1,26 @@
+"""`model=mlp`: dense layers over the flattened input."""
+
+import keras
+from keras import layers
+
+from gacli.config.models import MlpConfig
+from gacli.errors import UserError
+from gacli.models.problem import Problem, dropout
+
+
+def build(config: MlpConfig, problem: Problem) -> keras.Model:
+    if problem.task == "language_model":
+        raise UserError(
+            "model=mlp sees the whole sequence at once, and with it the tokens that it should "
+            "predict. Use model=transformer for task=language_model."
+        )
+    if problem.pad_id is not None:
+        raise UserError("model=mlp takes numbers, but the data is text. Use model=transformer.")
+    inputs = problem.input()
+    x = layers.Flatten(name="flatten")(inputs)
+    if "float" not in problem.input_dtype:
+        x = keras.ops.cast(x, "float32")
+    for number, width in enumerate(config.hidden, start=1):
+        x = layers.Dense(width, activation="relu", name=f"dense{number}")(x)
+        x = dropout(x, config.dropout, f"dropout{number}")
+    return keras.Model(inputs, problem.head(x), name="mlp")
