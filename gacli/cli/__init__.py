@@ -1,1 +1,60 @@
 """The command line: one small module per subcommand."""
+
+import importlib
+import os
+import signal
+import sys
+
+from gacli import __version__
+from gacli.cli.arguments import COMMANDS
+from gacli.errors import GacliError, UserError, did_you_mean
+
+HELP = """\
+gacli trains Keras models. The recipe decides the weights; the layout, only speed and memory.
+
+usage: gacli COMMAND [ARGUMENTS]
+
+{commands}
+
+Start with:      gacli train strategy=mirrored accum_steps=8
+More help:       gacli COMMAND --help, gacli --version
+Tab completion:  eval "$(gacli -sc install=bash)"    (or zsh, or fish)"""
+
+
+def main(argv: list[str] | None = None) -> int:
+    try:
+        code = _dispatch(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+        return code
+    except GacliError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_code
+    except SystemExit as stop:  # argparse ends `--help` this way
+        if not isinstance(stop.code, int):
+            raise
+        return stop.code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `gacli ls | head`; Python would flush again on exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _dispatch(arguments: list[str]) -> int:
+    command, *rest = arguments or ["--help"]
+    if command in ("-m", "--multirun") and rest[:1] == ["train"]:
+        command, rest = "train", [command, *rest[1:]]
+    if command in COMMANDS:
+        return importlib.import_module(f"gacli.cli.{command}").run(rest)
+    if command in ("-sc", "--shell-completion"):
+        return importlib.import_module("gacli.cli.completion").run(rest)
+    if command in ("-h", "--help", "help"):
+        print(HELP.format(commands="\n".join(f"  {c:<10}{text}" for c, text in COMMANDS.items())))
+    elif command in ("-V", "--version"):
+        print(f"gacli {__version__}")
+    elif "=" in command:
+        raise UserError(f"A command must come first, as in `gacli train {command}`.")
+    else:
+        hint = did_you_mean(command, [*COMMANDS, "--help", "--version"])
+        raise UserError(f"Unknown command '{command}'.{hint} See `gacli --help`.")
+    return 0

@@ -1,15 +1,18 @@
 """The root of the typed config."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, Field
+from pydantic import ByteSize, Field, SerializeAsAny, ValidationInfo, field_validator
 
+from gacli.config import datasets, models, optimizers
 from gacli.config.datasets import DatasetConfig
 from gacli.config.models import ModelConfig, TaskConfig
 from gacli.config.optimizers import OptimizerConfig
 from gacli.config.section import Count, Section, Target
 from gacli.config.strategy import StrategyConfig
+from gacli.config.sweeps import SearchConfig, SweepConfig
 
 DEFAULT_EPOCHS = 10
 
@@ -70,17 +73,41 @@ class ProfileConfig(Section):
     steps: tuple[Count, Count] | None = None
     """The first and last step of a TensorFlow profiler trace."""
 
+    @field_validator("steps")
+    @classmethod
+    def _in_order(cls, steps: tuple[int, int] | None) -> tuple[int, int] | None:
+        if steps and steps[0] > steps[1]:
+            raise ValueError("The first step comes after the last. Swap them.")
+        return steps
+
 
 class VerifyConfig(Section):
     steps: Count = 8
     """Steps that `gacli verify` trains in each layout."""
 
 
+class CustomModelConfig(ModelConfig, Target):
+    """A user's own `model._target_`."""
+
+
+# For each group that `_target_` types: the built-in schemas, and that of any other target.
+TARGETED: dict[str, tuple[Mapping[str, type[Section]], type[Section]]] = {
+    "dataset": (datasets.SCHEMAS, datasets.CustomDatasetConfig),
+    "model": (models.SCHEMAS, CustomModelConfig),
+    "optimizer": (optimizers.SCHEMAS, OptimizerConfig),
+}
+
+
+def schema_of(group: str, target: object) -> type[Section]:
+    built_in, custom = TARGETED[group]
+    return built_in.get(str(target), custom)
+
+
 class Config(Section):
-    dataset: DatasetConfig
-    model: ModelConfig
+    dataset: SerializeAsAny[DatasetConfig]
+    model: SerializeAsAny[ModelConfig]
     task: TaskConfig = TaskConfig()
-    optimizer: OptimizerConfig
+    optimizer: SerializeAsAny[OptimizerConfig]
     schedule: ScheduleConfig = ScheduleConfig()
     accumulation: AccumulationConfig = AccumulationConfig()
     strategy: StrategyConfig = StrategyConfig()
@@ -123,6 +150,29 @@ class Config(Section):
     """Steps between records in `metrics.jsonl` and TensorBoard."""
     profile: ProfileConfig = ProfileConfig()
     verify: VerifyConfig = VerifyConfig()
+    sweep: SweepConfig = SweepConfig()
+    search: SearchConfig = SearchConfig()
+    import_dir: Path | None = None
+    """The folder that your own `_target_`s are imported from; by default the working folder."""
+
+    @field_validator(*TARGETED, mode="before")
+    @classmethod
+    def _type_by_target(cls, keys: Any, info: ValidationInfo) -> Any:
+        if not isinstance(keys, dict):
+            return keys
+        schema = schema_of(str(info.field_name), keys.get("_target_"))
+        return schema.model_validate(keys, context=info.context)
+
+    @field_validator("memory_limit")
+    @classmethod
+    def _has_a_unit(cls, limit: ByteSize | None) -> ByteSize | None:
+        if limit is not None and limit < 10**6:
+            raise ValueError("That is less than a megabyte. Give a unit, as in 500MB or 8GiB.")
+        return limit
+
+    def check_files(self) -> None:
+        for section in (self.dataset, self.model, self.strategy):
+            section.check_files()
 
     @property
     def examples_per_group(self) -> int:

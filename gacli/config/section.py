@@ -1,15 +1,18 @@
 """What every part of the schema is made from."""
 
-from typing import Annotated, Any
+import sys
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
 
-import hydra.errors
-import hydra.utils
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, field_validator
 
 from gacli.errors import UserError
 
 Count = Annotated[int, Field(ge=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
+
+MUST_EXIST = "must exist"
+"""Marks a path, in `Annotated`, that `check_files` looks for."""
 
 
 class Section(BaseModel):
@@ -24,6 +27,37 @@ class Section(BaseModel):
         defer_build=True,
     )
 
+    NOT_RECIPE: ClassVar[frozenset[str]] = frozenset()
+    """Keys, beside paths, that do not decide the weights, so that a resume may change them."""
+
+    def check_files(self) -> None:
+        """Only a run that is about to start needs its files, so validation leaves them alone."""
+        for name, field in type(self).model_fields.items():
+            if MUST_EXIST in field.metadata and not (path := getattr(self, name)).exists():
+                raise UserError(f"{path} does not exist. Check the {name} and the working folder.")
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _keep_the_meaning(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        value = validate(given)
+        _refuse_truth_as_number(given, value)
+        if not isinstance(value, Path):
+            return value
+        if given == "":
+            raise ValueError("The path is empty. Is a shell variable unset?")
+        # Shells leave the ~ in `a.b=~/c`. An absolute path lets a run resume from any folder.
+        return (value.expanduser() if value.parts[:1] == ("~",) else value).absolute()
+
+
+def _refuse_truth_as_number(given: Any, value: Any) -> None:
+    if isinstance(given, list | tuple) and isinstance(value, list | tuple):
+        for pair in zip(given, value, strict=False):
+            _refuse_truth_as_number(*pair)
+    elif isinstance(given, bool) and type(value) is not bool and isinstance(value, int | float):
+        raise ValueError("It takes a number, not true or false.")
+    elif isinstance(value, bool) and type(given) in (int, float):
+        raise ValueError("It takes true or false, not a number.")
+
 
 class Target(Section):
     """A class or function named by `_target_`. Every other key is one of its arguments."""
@@ -33,15 +67,30 @@ class Target(Section):
     target: str = Field(alias="_target_")
     """The dotted path of the class or function to call."""
 
+    _import_dir: Path | None = None
+
+    def model_post_init(self, context: Any) -> None:
+        self._import_dir = (context or {}).get("import_dir")
+
     @property
     def arguments(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
 
     def locate(self) -> Any:
+        import hydra.utils
+
+        folder = self._import_dir or Path.cwd()
+        if not is_provided(self.target) and sys.path[:1] != [str(folder)]:
+            sys.path.insert(0, str(folder))
         try:
             return hydra.utils.get_object(self.target)
-        except (ImportError, ValueError, hydra.errors.HydraException) as error:
+        except (ImportError, ValueError) as error:
             raise UserError(
-                f"Cannot import _target_ '{self.target}': {error.__cause__ or error}. "
-                "Run gacli from the folder that holds the module, or install it."
+                f"Cannot import _target_ '{self.target}': {error.__cause__ or error}. Install "
+                f"the module, or set import_dir to the folder that holds it (now {folder})."
             ) from error
+
+
+def is_provided(target: str) -> bool:
+    """Whether a `_target_` comes with gacli, and so imports from any folder."""
+    return target.partition(".")[0] in ("gacli", "keras", "tensorflow")

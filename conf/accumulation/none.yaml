@@ -1,0 +1,2 @@
+# No wrapper and no micro-batches.
+name: none

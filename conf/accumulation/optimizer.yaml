@@ -1,0 +1,2 @@
+# The optimizer's wrapper accumulates.
+name: optimizer

@@ -1,0 +1,2 @@
+# Adam.
+_target_: keras.optimizers.Adam

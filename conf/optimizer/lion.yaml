@@ -1,0 +1,2 @@
+# Lion: the sign of the momentum.
+_target_: keras.optimizers.Lion

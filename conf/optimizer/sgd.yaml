@@ -1,0 +1,2 @@
+# Stochastic gradient descent, with optional momentum.
+_target_: keras.optimizers.SGD

@@ -1,0 +1,2 @@
+# A constant learning rate, after any warm-up.
+name: constant

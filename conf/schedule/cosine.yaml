@@ -1,0 +1,2 @@
+# Cosine decay to 0 over the whole run.
+name: cosine

@@ -1,0 +1,2 @@
+# Linear decay to 0 over the whole run.
+name: linear

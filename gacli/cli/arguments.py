@@ -1,0 +1,41 @@
+"""The commands, and the parser that each of them starts from."""
+
+import argparse
+from typing import NoReturn
+
+from gacli.errors import UserError, did_you_mean
+
+COMMANDS = {
+    "train": "Train a model; with -m, one job per combination of values.",
+    "resume": "Continue a run, a sweep or a search.",
+    "verify": "Check that your recipe gives the same weights on another layout.",
+    "search": "Search for hyperparameters, and stop poor trials early.",
+    "evaluate": "Score a run's model.",
+    "predict": "Apply a run's model to new inputs.",
+    "export": "Write a run's model as a SavedModel.",
+    "report": "Compare runs in one HTML page.",
+    "ls": "List the options of each config group.",
+    "doctor": "Check the versions, devices and drivers.",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        hint = ""
+        if message.startswith("unrecognized arguments: "):
+            typed = message.split()[2].partition("=")[0]
+            hint = did_you_mean(typed, self._option_string_actions)
+            if not hint and typed.startswith("--"):
+                hint = (
+                    f" Config keys are set without dashes, as in {typed[2:].replace('-', '_')}=..."
+                )
+        raise UserError(f"{message[0].upper()}{message[1:]}.{hint} See `{self.prog} --help`.")
+
+
+def parser(command: str) -> Parser:
+    return Parser(
+        prog=f"gacli {command}",
+        description=COMMANDS[command],
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )

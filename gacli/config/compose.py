@@ -1,0 +1,95 @@
+"""From a command line to a frozen `Config`. No `DictConfig` leaves this package but for Hydra."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from gacli.config.explain import explain
+from gacli.config.loader import Loader
+from gacli.config.overrides import from_shell
+from gacli.config.schema import Config
+from gacli.config.section import is_provided
+from gacli.errors import UserError
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="a key or a group")
+    parser.add_argument(
+        "--config-dir",
+        "-cd",
+        type=lambda text: Path(text).expanduser().absolute(),
+        metavar="DIR",
+        help="a folder of your own configs and options",
+    )
+    parser.add_argument(
+        "--config-name", "-cn", metavar="NAME", help="the primary config in that folder"
+    )
+
+
+def compose(arguments: Sequence[str]) -> Config:
+    """Compose overrides as the shell passed them, with `--config-dir` and `--config-name`."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    add_config_arguments(parser)
+    given, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        raise UserError(f"Unknown option {unknown[0]}. Overrides are written as key=value.")
+    loader = Loader(given.config_dir, given.config_name)
+    return freeze(loader.compose([from_shell(argument) for argument in given.overrides]))
+
+
+def resolve(composed: DictConfig) -> dict[str, Any]:
+    """The job's keys as plain values, with interpolations followed."""
+    if "hydra" in composed:
+        HydraConfig.instance().cfg = composed  # for `${hydra:...}`
+    try:
+        keys: dict[str, Any] = {}
+        for key in map(str, composed):
+            if key != "hydra":
+                value = MISSING if OmegaConf.is_missing(composed, key) else composed[key]
+                nested = OmegaConf.is_config(value)
+                keys[key] = OmegaConf.to_container(value, resolve=True) if nested else value
+        return keys
+    except OmegaConfBaseException as error:
+        raise UserError(
+            f"{error.full_key}: {str(error).splitlines()[0]}. For a literal ${{, write \\${{."
+        ) from error
+
+
+def freeze(composed: DictConfig) -> Config:
+    return validate(resolve(composed))
+
+
+def validate(keys: dict[str, Any]) -> Config:
+    keys = _without_missing(keys)
+    if keys.get("import_dir") is None and not all(map(is_provided, _targets(keys))):
+        keys["import_dir"] = str(Path.cwd())
+    folder = keys.get("import_dir")
+    context = {"import_dir": folder and Path(str(folder)).expanduser().absolute()}
+    try:
+        return Config.model_validate(keys, context=context)
+    except ValidationError as error:
+        raise UserError(explain(error, Config, keys)) from error
+
+
+def _without_missing(keys: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_missing(value) if isinstance(value, dict) else value
+        for key, value in keys.items()
+        if value != MISSING
+    }
+
+
+def _targets(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        if "_target_" in value:
+            yield str(value["_target_"])
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _targets(item)

@@ -1,0 +1,136 @@
+"""Pydantic's errors, reworded to name the key, the cause and the remedy."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from gacli.config.keys import choices, fields_of
+from gacli.config.schema import TARGETED, Config, schema_of
+from gacli.config.sources import GROUPS
+from gacli.errors import did_you_mean
+
+# What other trainers call a key.
+SYNONYMS = {
+    "lr": "optimizer.learning_rate",
+    "optimizer.lr": "optimizer.learning_rate",
+    "batch_size": "global_batch_size",
+    "dataset.batch_size": "global_batch_size",
+    "gradient_accumulation_steps": "accum_steps",
+    "aggregation_frequency": "accum_steps",
+    "steps": "max_steps",
+    "output_dir": "run_dir",
+}
+
+
+def explain(
+    error: ValidationError, schema: type[BaseModel], given: Mapping[str, Any] | None = None
+) -> str:
+    """One line per mistake. `given` is the input, which tells a key's option."""
+    fields = dict(fields_of(schema))
+    by_key: dict[str, list[ErrorDetails]] = {}
+    for detail in error.errors():
+        by_key.setdefault(_key(detail, fields), []).append(detail)
+    lines = []
+    for key, details in by_key.items():
+        kind, value = details[0]["type"], details[0]["input"]
+        if kind in ("extra_forbidden", "invalid_key"):
+            lines.append(_unknown(key, value, schema, given or {}))
+        elif kind == "missing" and key in TARGETED and schema is Config:
+            lines.append(f"No {key} is chosen. Put `- config` first in your defaults list.")
+        elif kind == "missing":
+            lines.append(f"{key} is required. Set it with {key}=...")
+        elif kind == "value_error" and isinstance(value, dict):
+            lines.append(_reason(details[0]))
+        else:
+            words = choices(fields[key]) if key in fields and isinstance(value, str) else []
+            lines.append(
+                f"{key}={_shown(value)}: {_cause(details)}{did_you_mean(value, words)}"
+                if words
+                else f"{key}={_shown(value)}: {_cause(details)}"
+            )
+    return "\n".join(lines)
+
+
+def _key(detail: ErrorDetails, fields: Mapping[str, Any]) -> str:
+    """Drop the names of a union's members, which pydantic puts in the location."""
+    parts = [str(part) for part in detail["loc"]]
+    if detail["type"] not in ("extra_forbidden", "missing") or parts[-1].isdigit():
+        for end in range(len(parts), 0, -1):
+            if ".".join(parts[:end]) in fields:
+                return ".".join(parts[:end])
+    return ".".join(part for part in parts if "[" not in part)
+
+
+def _shown(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+    return text if len(text) <= 80 else f"{text[:80]}..."
+
+
+def _reason(detail: ErrorDetails) -> str:
+    return detail["msg"].removeprefix("Value error, ")
+
+
+def _cause(details: list[ErrorDetails]) -> str:
+    if own := [detail for detail in details if detail["type"] == "value_error"]:
+        return _reason(own[0])
+    wanted = {
+        "int_from_float": "a whole number",
+        "int_parsing": "a whole number",
+        "int_type": "a whole number",
+        "float_parsing": "a number",
+        "float_type": "a number",
+        "bool_parsing": "true or false",
+        "bool_type": "true or false",
+        "string_type": "text (in a YAML file, put it in quotes)",
+        "path_type": "a path (in a YAML file, put it in quotes)",
+        "tuple_type": "a list, as in [1,2]",
+        "model_type": "a group of keys, set as in group.key=value",
+        "byte_size": "a size, as in 500MB",
+        "byte_size_unit": "a size, as in 500MB",
+    }
+    phrases = [
+        wanted.get(detail["type"], detail["msg"].removeprefix("Input should be "))
+        for detail in details
+    ]
+    if not details[0]["msg"].startswith("Input should be") and details[0]["type"] not in wanted:
+        return f"{phrases[0]}."
+    return f"It must be {', or '.join(dict.fromkeys(phrases))}."
+
+
+def _unknown(key: str, value: Any, schema: type[BaseModel], given: Mapping[str, Any]) -> str:
+    known = dict(fields_of(schema))
+    if schema is Config and key == "experiment":
+        return "An experiment file must start with the line `# @package _global_`."
+    # `+sweeps.parallel=2` is reported as the unknown section `sweeps`.
+    while isinstance(value, dict) and value:
+        inner, value = next(iter(value.items()))
+        key = f"{key}.{inner}"
+    group = key.partition(".")[0]
+    if schema is Config and group in TARGETED and isinstance(given.get(group), dict):
+        own = dict(fields_of(schema_of(group, given[group].get("_target_")), f"{group}."))
+        if key in known:
+            names = ", ".join(name.partition(".")[2] for name in own if "_target_" not in name)
+            return f"{key} belongs to another {group} than the chosen one, whose keys are {names}."
+        known = {name: None for name in known if name in own or not name.startswith(f"{group}.")}
+    candidates = [*known, *(GROUPS if schema is Config else ())]
+    return f"Unknown key '{key}'.{_suggestion(key, candidates)}"
+
+
+def _suggestion(key: str, known: list[str]) -> str:
+    if SYNONYMS.get(key) in known:
+        return f" Did you mean '{SYNONYMS[key]}'?"
+    misplaced = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
+    return (
+        did_you_mean(key, misplaced)
+        or (f" Did you mean '{misplaced[0]}'?" if misplaced else did_you_mean(key, known))
+        or f" The keys there are {', '.join(_siblings(key, known))}."
+    )
+
+
+def _siblings(key: str, known: list[str]) -> list[str]:
+    parent = key.rpartition(".")[0] + "."
+    inside = [name.removeprefix(parent) for name in known if name.startswith(parent)] or known
+    return list(dict.fromkeys(name.partition(".")[0] for name in inside))

@@ -1,0 +1,38 @@
+"""A run's `config.yaml`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gacli.config.compose import freeze
+from gacli.config.loader import Loader
+from gacli.config.overrides import from_shell, literal
+from gacli.config.schema import Config
+from gacli.config.yaml_file import dump_yaml
+from gacli.errors import UserError
+from gacli.runs.folder import replacing
+
+# These say where and how one invocation ran. Without them, a copy repeats in a folder of its own.
+NOT_SAVED = {"run_dir", "resume", "sweep", "search"}
+
+
+def write_config(config: Config, path: Path) -> None:
+    keys = config.model_dump(mode="json", exclude=NOT_SAVED)
+    with replacing(path) as scratch:
+        scratch.write_text(dump_yaml(_escaped(keys)), "utf-8")
+
+
+def read_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Overriding a group replaces its section; `accum_steps` or `micro_batch_size`, both."""
+    if not path.is_file():
+        raise UserError(f"{path} does not exist. Name the folder of a run.")
+    loader = Loader(config_name=str(path.absolute()))
+    return freeze(loader.compose([from_shell(argument) for argument in overrides]))
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return literal(value) if isinstance(value, str) else value
