@@ -4,6 +4,7 @@ from pathlib import Path
 
 from gacli.cli.arguments import parser
 from gacli.launch.run import resume_in_terminal
+from gacli.launch.sweep import is_sweep, resume_sweep
 
 
 def run(arguments: list[str]) -> int:
@@ -16,4 +17,6 @@ def run(arguments: list[str]) -> int:
         help="another layout (strategy, accum_steps ...), or more epochs or max_steps",
     )
     given = options.parse_intermixed_args(arguments)
+    if is_sweep(given.folder):
+        return resume_sweep(given.folder, given.overrides)
     return resume_in_terminal(given.folder, given.overrides)

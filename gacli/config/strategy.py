@@ -21,8 +21,10 @@ class StrategyConfig(Section):
     """Start this many worker processes on this host, to try a cluster on one machine."""
     resource_spec: Path | None = None
     """A file in AutoDist's format that lists hosts and devices. Other hosts start through SSH."""
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """The first of the workers' ports, under Slurm or a resource spec."""
     communication: Literal["auto", "ring", "nccl"] = "auto"
-    """How workers add up their gradients. `nccl` needs GPUs."""
+    """How workers add up their gradients; `auto` is NCCL on GPUs and the ring elsewhere."""
     join_timeout_seconds: Annotated[float, Field(gt=0)] = 300
     """How long a worker waits for the others to arrive."""
     peer_timeout_seconds: Annotated[float, Field(ge=2)] = 30
@@ -35,6 +37,12 @@ class StrategyConfig(Section):
         if self.devices == "auto":
             return None
         return tuple(range(self.devices)) if isinstance(self.devices, int) else self.devices
+
+    def check_files(self) -> None:
+        """Read the resource spec, `TF_CONFIG` or Slurm's variables, whichever applies."""
+        from gacli.config.cluster_sources import find_cluster  # It imports this module.
+
+        find_cluster(self)
 
     @model_validator(mode="after")
     def _check_devices(self) -> Self:
@@ -57,7 +65,8 @@ class StrategyConfig(Section):
             for key, field in StrategyConfig.model_fields.items()
             if key != "name" and getattr(self, key) != field.default
         ]
-        cluster = {"workers", "communication", "join_timeout_seconds", "peer_timeout_seconds"}
+        cluster = {"workers", "port", "communication"}
+        cluster |= {"join_timeout_seconds", "peer_timeout_seconds"}
         unused = {
             "auto": set(),
             "one_device": {"tpu", *cluster},
@@ -77,4 +86,6 @@ class StrategyConfig(Section):
                     f"strategy.resource_spec already lists the hosts and devices, so remove "
                     f"strategy.{key}, or set strategy.resource_spec=null."
                 )
+        if self.workers and self.port:
+            raise ValueError("strategy.workers takes free ports, so remove strategy.port.")
         return self

@@ -111,6 +111,11 @@ def main(
         link.send(Ended(error=error if isinstance(error, GacliError) else _summarise(error)))
 
 
+def work(link: PipeLink, order: Any) -> Any:
+    # By name, because this package must not import TensorFlow.
+    return pkgutil.resolve_name("gacli.training.worker:work")(link, link.abandon, order)
+
+
 def call_unlinked(link: PipeLink, target: str, *arguments: Any) -> Any:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     return pkgutil.resolve_name(target)(*arguments)

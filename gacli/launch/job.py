@@ -2,20 +2,22 @@
 
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import IO, Literal
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import IO
 
+from gacli.config.cluster import Cluster
+from gacli.config.cluster_sources import check_cluster
 from gacli.config.order import Order
 from gacli.config.saved import write_config
 from gacli.config.schema import Config
 from gacli.errors import GacliError, UserError
-from gacli.launch.attempt import Supervisor
-from gacli.launch.child import Crashed, Ended
+from gacli.launch.child import Crashed
 from gacli.launch.resuming import Continuation, plan_continuation
 from gacli.launch.signals import Stop
+from gacli.launch.supervisor import Outcome, Supervisor
 from gacli.launch.wording import describe, resume_command
 from gacli.runs.claim import claim, writing
 from gacli.runs.events import Event, Progress, Scored
@@ -32,15 +34,6 @@ class Job:
     """Continue the folder's run if it holds one, as `resume=auto` does."""
 
 
-@dataclass(frozen=True)
-class Outcome:
-    status: Literal["finished", "interrupted", "failed"]
-    exit_code: int
-    cause: str | None = None
-    trained: bool = True
-    """False when the job ended before its first step."""
-
-
 def run_job(
     job: Job,
     *,
@@ -49,29 +42,24 @@ def run_job(
     should_prune: Callable[[Scored], bool] | None = None,
 ) -> Outcome:
     """Train until the job ends. Thread-safe; the callbacks run in the calling thread."""
-    stop, folder = stop or Stop(), job.folder
     try:
-        # Once without the lock, so that a refused or finished run may be read-only.
-        plan = _plan(job)
-        if plan.order:
-            with claim(folder.path) as lock:
-                plan = _plan(job)
-                if plan.order:
-                    with _writing_in(folder, plan.order) as log:
-                        supervisor = Supervisor(
-                            on_event=_logged(on_event, log),
-                            stop=stop,
-                            log=log,
-                            should_prune=should_prune,
-                            environment=job.environment,
-                            held=(lock,),
-                        )
-                        return _train(supervisor, plan, folder)
+        # Once without the lock, so that a run that is refused or has finished may be read-only.
+        if (plan := _plan(job)).order:
+            with claim(job.folder.path) as lock:
+                if (plan := _plan(job)).order:
+                    supervisor = partial(
+                        Supervisor,
+                        stop=stop or Stop(),
+                        should_prune=should_prune,
+                        environment=job.environment,
+                        held=(lock,),
+                    )
+                    return _train(plan, job.folder, supervisor, on_event)
     except GacliError as error:
-        return Outcome("failed", error.exit_code, str(error), trained=False)
+        return Outcome.refused(error)
     for notice in plan.notices:
         on_event(notice)
-    return Outcome("finished", 0, trained=False)
+    return Outcome("finished", 0)
 
 
 def _plan(job: Job) -> Continuation:
@@ -92,34 +80,73 @@ def _plan(job: Job) -> Continuation:
     )
 
 
-@contextmanager
-def _writing_in(folder: RunFolder, order: Order) -> Iterator[IO[bytes]]:
-    """Write the config and open the log. A GacliError in the block puts the folder back."""
-    with writing(folder.path):
-        absent = [file for file in folder.contents() if not file.exists()]
-        old_config = None if folder.config in absent else folder.config.read_bytes()
+def _train(
+    plan: Continuation,
+    folder: RunFolder,
+    make_supervisor: Callable[..., Supervisor],
+    on_event: Callable[[Event], None],
+) -> Outcome:
+    assert plan.order
+    order = replace(plan.order, cluster=_cluster(plan.order.config))
+    restore = _restorer(folder)
     try:
         with writing(folder.path):
             write_config(order.config, folder.config)
             log = folder.log.open("ab", buffering=0)
-        with log:
-            yield log
     except GacliError:
+        restore()
+        raise
+    with log:
+        supervisor = make_supervisor(on_event=_logged(on_event, log), log=log)
+        ended = supervisor.run(order, plan.notices)
+        outcome = supervisor.outcome(ended)
+        _write_line(log, f"The run {outcome.status}. {outcome.cause or ''}".strip())
+    if isinstance(ended.error, UserError) and not supervisor.started:
+        restore()
+        return outcome
+    _record(outcome, folder)
+    if isinstance(ended.error, Crashed):
+        return replace(outcome, cause=f"{outcome.cause}\nThe details are in {folder.log}.")
+    return outcome
+
+
+def _cluster(config: Config) -> Cluster | None:
+    cluster = check_cluster(config)
+    if cluster and cluster.index:
+        raise UserError(
+            f"{cluster.source} makes this process {cluster.name(cluster.index)}, and only a "
+            "single `gacli train` or `gacli resume` can be one. Start this command once."
+        )
+    return cluster
+
+
+def _restorer(folder: RunFolder) -> Callable[[], None]:
+    """A function that undoes a start that is refused, and removes only what that start made."""
+    with writing(folder.path):
+        absent = [path for path in folder.contents() if not path.exists()]
+        old_config = None if folder.config in absent else folder.config.read_bytes()
+
+    def restore() -> None:
         with suppress(OSError):
-            if old_config is None:
-                for path in absent:
-                    _remove(path)
-            else:
+            if old_config is not None:
                 with replacing(folder.config) as scratch:
                     scratch.write_bytes(old_config)
-        raise
+                return
+            for path in absent:
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink(missing_ok=True)
+
+    return restore
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def _record(outcome: Outcome, folder: RunFolder) -> None:
+    """Write what the training process could not."""
+    with suppress(OSError):  # On a full disk the cause is still printed, and a resume still works.
+        result = folder.read_result()
+        if (result.get("status"), result.get("error")) != (outcome.status, outcome.cause):
+            folder.update_result(status=outcome.status, error=outcome.cause)
 
 
 def _logged(on_event: Callable[[Event], None], log: IO[bytes]) -> Callable[[Event], None]:
@@ -134,30 +161,6 @@ def _logged(on_event: Callable[[Event], None], log: IO[bytes]) -> Callable[[Even
 def _write_line(log: IO[bytes], text: str) -> None:
     with suppress(OSError):  # A full disk is reported by the writes that matter.
         log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n".encode(errors="replace"))
-
-
-def _train(supervisor: Supervisor, plan: Continuation, folder: RunFolder) -> Outcome:
-    assert plan.order
-    ended = supervisor.run(plan.order, plan.notices)
-    if isinstance(ended.error, UserError) and not supervisor.started:
-        raise ended.error
-    outcome = outcome_of(ended, supervisor)
-    _write_line(supervisor.log, f"The run {outcome.status}. {outcome.cause or ''}".strip())
-    with suppress(OSError):  # On a full disk the cause is still printed, and a resume still works.
-        result = folder.read_result()
-        if (result.get("status"), result.get("error")) != (outcome.status, outcome.cause):
-            folder.update_result(status=outcome.status, error=outcome.cause)
-    if isinstance(ended.error, Crashed):
-        cause = f"{outcome.cause}\nThe details are in {folder.log}."
-        return Outcome("failed", outcome.exit_code, cause, outcome.trained)
-    return outcome
-
-
-def outcome_of(ended: Ended, supervisor: Supervisor) -> Outcome:
-    if ended.error:
-        return Outcome("failed", ended.error.exit_code, str(ended.error), supervisor.started)
-    exit_code = 0 if ended.value == "finished" else supervisor.stop.exit_code
-    return Outcome(ended.value, exit_code, trained=supervisor.started)
 
 
 def write_report(folder: RunFolder) -> str | None:

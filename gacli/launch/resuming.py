@@ -1,6 +1,6 @@
 """Deciding whether, and with what config, a folder's run goes on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gacli import __version__
@@ -118,13 +118,10 @@ def _describe_extension(config: Config, before: int, after: int) -> str:
 def _order_from_last_split(
     config: Config, saved: Config, result: dict[str, Any], folder: RunFolder
 ) -> Order:
+    order = Order(config=config, folder=folder.path, resumed=True)
     layout = ("accum_steps", "micro_batch_size", "accumulation", "strategy", "memory_limit", "jit")
     same_layout = all(getattr(config, key) == getattr(saved, key) for key in layout)
     if config.accum_steps == "auto" and same_layout and "accum_steps" in result:
-        return Order(
-            config=config,
-            folder=folder.path,
-            accum_steps=result["accum_steps"],
-            fitted_on=(result["replicas"], result["devices"]),
-        )
-    return Order(config=config, folder=folder.path)
+        fitted_on = (result["replicas"], result["devices"])
+        return replace(order, accum_steps=result["accum_steps"], fitted_on=fitted_on)
+    return order

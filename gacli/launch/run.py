@@ -2,51 +2,125 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from gacli.config.batch import counted
+from gacli.config.cluster_sources import check_cluster, find_peers
+from gacli.config.order import Order
 from gacli.config.recipe import recipe
 from gacli.config.saved import read_config
 from gacli.config.schema import Config
-from gacli.errors import UserError
+from gacli.errors import GacliError, UserError
+from gacli.launch.external import call_off, config_to_connect_with, follow, is_in_a_cluster
 from gacli.launch.job import Job, Outcome, run_job, write_report
 from gacli.launch.resuming import LIMITS, read_run
-from gacli.launch.signals import stop_on_signals
+from gacli.launch.signals import Stop, stop_on_signals
 from gacli.launch.terminal import Display, Screen
-from gacli.launch.wording import describe_metrics, resume_command
+from gacli.launch.wording import describe, describe_metrics, resume_command
 from gacli.runs.claim import new_folder, outputs_root
+from gacli.runs.events import Event, Notice
 from gacli.runs.folder import RunFolder
 
 
-def run_in_terminal(config: Config, resume: Path | None = None) -> int:
-    """Train a new run, or continue the one in the folder `resume`. Returns the exit code."""
-    with stop_on_signals() as stop:
-        chosen = resume or config.run_dir or _folder_for_recipe(config)
+def run_in_terminal(config: Config) -> int:
+    """All of a single `gacli train`. Returns the exit code."""
+    check_cluster(config)
+    peers = find_peers(config.strategy)
+    if peers and peers.index:
+        return _as_follower(Order(config=config, cluster=peers))
+
+    def train(stop: Stop) -> Outcome:
+        chosen = config.run_dir or _folder_for_recipe(config)
         folder = RunFolder(chosen or new_folder())
-        with Display() as display:
-            job = Job(config, folder, resume=resume is not None)
-            outcome = run_job(job, on_event=display.show, stop=stop)
-        if not chosen:
-            with suppress(OSError):
-                folder.path.rmdir()  # Only if it is empty: the job was refused.
-        if outcome.trained and not stop.at_once and (problem := write_report(folder)):
-            display.screen.say(problem)
-        _say_how_it_ended(outcome, folder, display.screen)
+        try:
+            return _train(Job(config, folder), stop)
+        finally:
+            if not chosen:
+                with suppress(OSError):
+                    folder.path.rmdir()  # Only if it is empty: the job was refused.
+
+    return _as_chief(config, train)
+
+
+def resume_in_terminal(path: Path, overrides: list[str]) -> int:
+    """All of `gacli resume` on a single run. Returns the exit code."""
+    folder = RunFolder(path)
+
+    def train(stop: Stop) -> Outcome:
+        read_run(folder)
+        config = read_config(folder.config, overrides)
+        if config.run_dir:
+            raise UserError(
+                f"A resume continues in {path}, so run_dir cannot be set. To branch off, copy "
+                "the folder and resume the copy."
+            )
+        return _train(Job(config, folder, resume=True), stop)
+
+    connecting = config_to_connect_with(folder, overrides) if is_in_a_cluster() else None
+    peers = connecting and find_peers(connecting.strategy)
+    if connecting and peers and peers.index:
+        return _as_follower(Order(config=connecting, cluster=peers, overrides=tuple(overrides)))
+    return _as_chief(connecting, train)
+
+
+def _as_chief(config: Config | None, train: Callable[[Stop], Outcome]) -> int:
+    """Report how `train` ends, also to any workers that wait for a chief that never launched."""
+    peers = config and find_peers(config.strategy)
+    with stop_on_signals() as stop:
+        try:
+            outcome = train(stop)
+        except GacliError as error:
+            outcome = Outcome.refused(error)
+            _say_error(outcome)
+        if config and peers and not outcome.launched:
+            call_off(config, peers, outcome, stop)
     return outcome.exit_code
 
 
-def resume_in_terminal(path: Path, overrides: Sequence[str]) -> int:
-    folder = RunFolder(path)
-    read_run(folder)
-    config = read_config(folder.config, overrides)
-    if config.run_dir:
-        raise UserError(
-            f"A resume continues in {path}, so run_dir cannot be set. To branch off, copy the "
-            "folder and resume the copy."
-        )
-    return run_in_terminal(config, resume=path)
+def _train(job: Job, stop: Stop) -> Outcome:
+    folder = job.folder
+    with Display() as display:
+        outcome = run_job(job, on_event=display.show, stop=stop)
+    say = display.screen.say
+    if outcome.trained and not stop.at_once and (problem := write_report(folder)):
+        say(problem)
+    if outcome.status == "interrupted":
+        say(f"Interrupted. Continue with: {resume_command(folder.path)}", style="bold")
+    elif outcome.status == "failed":
+        _say_error(outcome)
+    else:
+        result = folder.read_result()
+        verb = "Finished" if outcome.trained else "This run has already finished"
+        steps, metrics = counted(result["steps"], "step"), describe_metrics(result["metrics"])
+        say(f"{verb} after {steps}: {metrics}", style="bold")
+    if outcome.status == "finished" or (outcome.status == "failed" and outcome.trained):
+        say(f"The run's folder: {folder.path}")
+    return outcome
+
+
+def _as_follower(order: Order) -> int:
+    """Say little: under srun, every worker prints to the chief's terminal."""
+    assert order.cluster and order.cluster.index
+    label, screen = f"[{order.cluster.name(order.cluster.index)}]", Screen()
+
+    def show(event: Event) -> None:
+        if isinstance(event, Notice):
+            screen.say(f"{label} {describe(event)}")
+
+    with stop_on_signals() as stop:
+        outcome = follow(order, show, stop)
+    if outcome.status == "failed":
+        _say_error(replace(outcome, cause=f"{label} {outcome.cause}"))
+    else:
+        screen.say(f"{label} {outcome.status.capitalize()}. The chief has the run's folder.")
+    return outcome.exit_code
+
+
+def _say_error(outcome: Outcome) -> None:
+    Screen(stderr=True).say(f"error: {outcome.cause}", style="red")
 
 
 def _folder_for_recipe(config: Config) -> Path | None:
@@ -58,18 +132,3 @@ def _folder_for_recipe(config: Config) -> Path | None:
     sources = [config.dataset.model_dump(), config.model.model_dump()]
     text = json.dumps([keys, sources], sort_keys=True, default=str)
     return outputs_root() / f"auto-{hashlib.sha256(text.encode()).hexdigest()[:10]}"
-
-
-def _say_how_it_ended(outcome: Outcome, folder: RunFolder, screen: Screen) -> None:
-    if outcome.status == "failed":
-        Screen(stderr=True).say(f"error: {outcome.cause}", style="red")
-        if outcome.trained:
-            screen.say(f"The run's folder: {folder.path}")
-    elif outcome.status == "interrupted":
-        screen.say(f"Interrupted. Continue with: {resume_command(folder.path)}", style="bold")
-    else:
-        result = folder.read_result()
-        verb = "Finished" if outcome.trained else "This run has already finished"
-        steps, metrics = counted(result["steps"], "step"), describe_metrics(result["metrics"])
-        screen.say(f"{verb} after {steps}: {metrics}", style="bold")
-        screen.say(f"The run's folder: {folder.path}")

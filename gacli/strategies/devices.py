@@ -8,6 +8,7 @@ from typing import Literal
 import tensorflow as tf
 
 from gacli.config.batch import counted
+from gacli.config.cluster import Member
 from gacli.config.strategy import StrategyConfig
 from gacli.errors import UserError
 from gacli.runs.events import Notice
@@ -21,6 +22,8 @@ class Devices:
     accelerator: Literal["cpu", "gpu"]
     ids: tuple[int, ...]
     notices: tuple[Notice, ...] = ()
+    shared: bool = False
+    """Whether another worker may use the same GPU."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -33,14 +36,19 @@ class Devices:
         return tuple(f"{self.accelerator.upper()}:{number}" for number in self.ids)
 
 
-def choose_devices(strategy: StrategyConfig, gpus: int) -> Devices:
+def choose_devices(strategy: StrategyConfig, gpus: int, member: Member | None = None) -> Devices:
     """Apply the `strategy` keys to a host on which TensorFlow sees `gpus` GPUs."""
-    image_needs_gpu = os.environ.get("GACLI_REQUIRE_GPU", "") not in ("", "0")
+    asker = "strategy.accelerator=gpu"
+    if member and member.devices:
+        asker = f"The resource spec gives GPUs to {member.host}"
+        listed = {"accelerator": member.accelerator, "devices": member.devices}
+        strategy = strategy.model_copy(update=listed)
     if not gpus and strategy.accelerator == "gpu":
         raise UserError(
-            "strategy.accelerator=gpu, but TensorFlow sees no GPU. Run `gacli doctor` to find "
-            "out why, or set strategy.accelerator=cpu."
+            f"{asker}, but TensorFlow sees no GPU. Run `gacli doctor` to find out why, or ask "
+            "for the CPU."
         )
+    image_needs_gpu = os.environ.get("GACLI_REQUIRE_GPU", "") not in ("", "0")
     if not gpus and strategy.accelerator == "auto" and image_needs_gpu:
         raise UserError(
             "TensorFlow sees no GPU, and GACLI_REQUIRE_GPU forbids falling back to the CPU. "
@@ -48,20 +56,27 @@ def choose_devices(strategy: StrategyConfig, gpus: int) -> Devices:
             "cause, or set strategy.accelerator=cpu."
         )
     if gpus and strategy.accelerator != "cpu":
-        return _choose_gpus(strategy, gpus)
+        return _choose_gpus(strategy, gpus, *(member.gpu_share if member else (0, 1)))
     return _choose_cpus(strategy)
 
 
-def _choose_gpus(strategy: StrategyConfig, gpus: int) -> Devices:
-    ids = strategy.device_ids or tuple(range(1 if strategy.name == "one_device" else gpus))
-    if max(ids) >= gpus:
-        asked = strategy.devices if isinstance(strategy.devices, int) else list(ids)
+def _choose_gpus(strategy: StrategyConfig, gpus: int, place: int, neighbours: int) -> Devices:
+    """Workers that see the same GPUs take equal runs of them, or share when there are too few."""
+    each = max(1, gpus // neighbours)
+    own = [(place * each + n) % gpus for n in range(each)]
+    asked = strategy.device_ids or range(1 if strategy.name == "one_device" else each)
+    if max(asked) >= each:
+        seen = counted(gpus, "GPU") + (f", {each} for each worker" if neighbours > 1 else "")
         raise UserError(
-            f"strategy.devices={asked} needs GPU {max(ids)}, but TensorFlow sees "
-            f"{counted(gpus, 'GPU')}, numbered from 0. Ask for fewer, check "
-            "CUDA_VISIBLE_DEVICES, or set strategy.accelerator=cpu."
+            f"The devices asked for include GPU {max(asked)}, but TensorFlow sees {seen}, "
+            "numbered from 0. Ask for fewer in strategy.devices or the resource spec, or check "
+            "CUDA_VISIBLE_DEVICES."
         )
-    return Devices("gpu", ids)
+    notices = []
+    if strategy.devices == "auto" and gpus > neighbours and gpus % neighbours:
+        idle = counted(gpus % neighbours, "GPU")
+        notices.append(Notice(f"{neighbours} workers on {gpus} GPUs leave {idle} idle.", True))
+    return Devices("gpu", tuple(own[n] for n in asked), tuple(notices), shared=gpus < neighbours)
 
 
 def _choose_cpus(strategy: StrategyConfig) -> Devices:
@@ -85,17 +100,11 @@ def _has_unused_driver() -> bool:
     return not hidden_on_purpose and any(file.exists() for file in NVIDIA_DRIVER_FILES)
 
 
-def set_up_devices(strategy: StrategyConfig, memory_limit: int | None) -> Devices:
+def set_up_devices(devices: Devices, memory_limit: int | None) -> None:
     """Make the chosen devices the only ones that TensorFlow has."""
-    if memory_limit is not None and memory_limit < MEBIBYTE:
-        raise UserError(
-            f"memory_limit is {memory_limit:,} bytes, and TensorFlow needs at least 1MiB. "
-            "Give a unit, as in memory_limit=500MB."
-        )
-    mebibytes = memory_limit // MEBIBYTE if memory_limit else None
-    gpus = tf.config.list_physical_devices("GPU")
-    devices = choose_devices(strategy, len(gpus))
+    mebibytes = memory_limit and max(1, memory_limit // MEBIBYTE)
     if devices.accelerator == "gpu":
+        gpus = tf.config.list_physical_devices("GPU")
         chosen = [gpus[place] for place in devices.ids]
         tf.config.set_visible_devices(chosen, "GPU")
         for gpu in chosen:
@@ -104,7 +113,7 @@ def set_up_devices(strategy: StrategyConfig, memory_limit: int | None) -> Device
                 tf.config.set_logical_device_configuration(gpu, [capped])
             else:
                 tf.config.experimental.set_memory_growth(gpu, True)
-        return devices
+        return
     if mebibytes:
         # Of the CPU's allocators, only this one has a limit.
         os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
@@ -114,4 +123,3 @@ def set_up_devices(strategy: StrategyConfig, memory_limit: int | None) -> Device
         tf.config.list_physical_devices("CPU")[0],
         [tf.config.LogicalDeviceConfiguration()] * len(devices.ids),
     )
-    return devices

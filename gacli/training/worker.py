@@ -1,17 +1,97 @@
-"""What a training process does with its order."""
+"""What a training process does with its order: connect, hear the chief, train and leave."""
 
-from typing import Literal
+import json
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, NoReturn
 
-from gacli.config.order import Order
-from gacli.runs.events import Link
+import tensorflow as tf
+
+from gacli.config.cluster import Cluster
+from gacli.config.order import Order, config_from_text, config_to_text
+from gacli.errors import GacliError, UserError
+from gacli.runs.events import Link, Notice
 from gacli.runs.folder import RunFolder
-from gacli.strategies import connect
+from gacli.strategies import Team, connect
+from gacli.strategies.peers import Peers
 from gacli.training.train import train
 
+Status = Literal["finished", "interrupted"]
 
-def work(link: Link, order: Order) -> Literal["finished", "interrupted"]:
-    team = connect(order.config)
-    accum_steps = order.accum_steps
+
+def work(link: Link, abandon: Callable[[GacliError], NoReturn], order: Order) -> Status:
+    team = connect(order.config, order.cluster)
     if order.fitted_on not in (None, (team.replicas, list(team.devices))):
-        accum_steps = None
-    return train(order.config, RunFolder(order.folder), link, accum_steps=accum_steps)
+        order = replace(order, accum_steps=None)
+    if order.cluster is None:
+        return _train(order, link)
+
+    keys = order.config.strategy
+    peers = Peers(order.cluster, keys.peer_timeout_seconds)
+    peers.wait_for_all(keys.join_timeout_seconds, on_delay=lambda text: link.send(Notice(text)))
+    peers.watch(on_lost=abandon)
+    try:
+        _compare_devices(team, order.cluster)
+        order = _hear_the_chief(team, order)
+        status = _call_off(order, link) if order.called_off else _train(order, link)
+        team.gather(None)  # The run has ended only when the chief has written it.
+        return status
+    except tf.errors.OpError as error:
+        if lost := peers.explain(error):
+            raise lost from error
+        raise
+    finally:
+        peers.dismiss()
+        team.leave()
+
+
+def _train(order: Order, link: Link) -> Status:
+    folder = RunFolder(order.folder or Path(os.devnull))
+    return train(order.config, folder, link, accum_steps=order.accum_steps)
+
+
+def _compare_devices(team: Team, cluster: Cluster) -> None:
+    """Workers that count the replicas differently would wait for one another for ever."""
+    counts = team.gather(f"{len(team.devices)} {team.accelerator.upper()}")
+    if len(set(counts)) > 1:
+        listed = ", ".join(f"{cluster.name(n)} has {count}" for n, count in enumerate(counts))
+        raise UserError(
+            f"The workers have unequal device counts: {listed}. Give every worker the same "
+            "strategy.devices and strategy.accelerator."
+        )
+
+
+def _hear_the_chief(team: Team, order: Order) -> Order:
+    """Pass on what only the chief can know, since only it has the run's folder."""
+    briefing = None
+    if team.is_chief:
+        news = {"called_off": order.called_off, "accum_steps": order.accum_steps}
+        news |= {"resumed": order.resumed, "config": config_to_text(order.config)}
+        briefing = json.dumps(news).encode()
+    news = json.loads(team.broadcast(briefing))
+    if team.is_chief or news["called_off"]:
+        return replace(order, called_off=news["called_off"])
+
+    config = order.config
+    if order.overrides is not None:
+        config = config_from_text(news["config"], order.overrides)
+    if news["resumed"]:
+        # What the first attempt resolved stands, and so does the split that the chief fitted to it.
+        chiefs = config_from_text(news["config"])
+        keys = ["accum_steps", "micro_batch_size"]
+        keys += ["global_batch_size"] if config.global_batch_size is None else []
+        keys += ["precision"] if config.precision == "auto" else []
+        config = config.model_copy(update={key: getattr(chiefs, key) for key in keys})
+    return replace(order, config=config, accum_steps=news["accum_steps"])
+
+
+def _call_off(order: Order, link: Link) -> Status:
+    assert order.called_off
+    exit_code, reason = order.called_off
+    if exit_code:
+        kind = UserError if exit_code == UserError.exit_code else GacliError
+        raise kind(f"The chief cannot start: {reason}")
+    link.send(Notice(reason))
+    return "finished"

@@ -1,0 +1,71 @@
+"""The far side of `gacli.launch.ssh`: one attempt as a worker, for as long as the chief listens."""
+
+import json
+import os
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from gacli import __version__
+from gacli.config.cluster import Cluster
+from gacli.config.order import Order, config_from_text
+from gacli.errors import GacliError, UserError
+from gacli.launch.child import Ended
+from gacli.launch.process import warm_up
+from gacli.launch.signals import Stop, stop_on_signals
+from gacli.launch.ssh import write_ending
+from gacli.launch.supervisor import Supervisor
+from gacli.launch.wording import describe
+from gacli.runs.events import Event, Notice, Started
+
+
+def main() -> None:
+    warm_up()
+    line = sys.stdin.buffer.readline()
+    if not line:
+        return
+    with stop_on_signals() as stop:
+        threading.Thread(target=_end_with_the_chief, args=(stop,), daemon=True).start()
+        try:
+            order = _read_order(json.loads(line))
+            ended = Supervisor(on_event=_show, stop=stop, log=sys.stderr.buffer).attempt(order)
+        except GacliError as error:
+            ended = Ended(error=error)
+    with suppress(OSError):
+        print(write_ending(ended), flush=True)
+
+
+def _read_order(brief: dict[str, Any]) -> Order:
+    if brief["version"] != __version__:
+        raise UserError(
+            f"This host has gacli {__version__} and the chief has {brief['version']}. Install "
+            "the same version on both."
+        )
+    with suppress(OSError):  # It need not exist here, unless the user's own modules are in it.
+        os.chdir(brief["folder"])
+    config = config_from_text(brief["config"])
+    config.dataset.check_files()
+    config.model.check_files()
+    return Order(config=config, cluster=TypeAdapter(Cluster).validate_python(brief["cluster"]))
+
+
+def _end_with_the_chief(stop: Stop) -> None:
+    # Not through sys.stdin, whose lock this thread would hold as Python exits.
+    while os.read(0, 1024):
+        pass
+    stop.at_once = True
+
+
+def _show(event: Event) -> None:
+    with suppress(OSError):
+        if isinstance(event, Started):
+            print(f"Training from step {event.step:,}.", flush=True)
+        elif isinstance(event, Notice):
+            print(describe(event), file=sys.stdout if event.warning else sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    main()

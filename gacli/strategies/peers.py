@@ -1,0 +1,92 @@
+"""Waiting for the other workers, and noticing when one of them has gone."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import tensorflow as tf
+
+from gacli.compat.collectives import check_peer
+from gacli.config.cluster import Cluster
+from gacli.errors import WorkerLost
+
+SECONDS_BETWEEN_CHECKS = 1
+
+
+class Peers:
+    def __init__(self, cluster: Cluster, timeout_seconds: float) -> None:
+        self._cluster = cluster
+        self._others = [n for n in range(len(cluster.members)) if n != cluster.index]
+        self._timeout_seconds = timeout_seconds
+        self._dismissed = threading.Event()
+        # Side by side, so that a dozen silent hosts take no longer than one.
+        self._asking = ThreadPoolExecutor(min(len(self._others), 64))
+
+    def _ask(self, workers: list[int]) -> dict[int, tf.errors.OpError]:
+        """The workers that did not answer, each with its error."""
+        seconds = min(5, self._timeout_seconds / 2)
+        answers = {n: self._asking.submit(check_peer, n, seconds) for n in workers}
+        return {n: error for n, answer in answers.items() if (error := answer.exception())}
+
+    def _names(self, workers: list[int]) -> str:
+        names = ", ".join(map(self._cluster.name, workers))
+        return names[0].upper() + names[1:]
+
+    def wait_for_all(self, timeout_seconds: float, on_delay: Callable[[str], None]) -> None:
+        start, missing, said = time.monotonic(), self._others, False
+        while missing := list(self._ask(missing)):
+            waited = time.monotonic() - start
+            if waited > timeout_seconds:
+                raise WorkerLost(
+                    f"{self._names(missing)} did not arrive within {timeout_seconds:g} s. Check "
+                    "that it started and that this host can reach its port, or raise "
+                    "strategy.join_timeout_seconds."
+                )
+            if waited > 15 and not said:
+                said = True
+                on_delay(f"Waiting for {', '.join(map(self._cluster.name, missing))}.")
+            time.sleep(0.1)
+
+    def watch(self, on_lost: Callable[[WorkerLost], None]) -> None:
+        """A collective whose peer was cut off waits for ever, so another thread must end it."""
+        threading.Thread(target=self._watch, args=(on_lost,), daemon=True).start()
+
+    def dismiss(self) -> None:
+        self._dismissed.set()
+
+    def _watch(self, on_lost: Callable[[WorkerLost], None]) -> None:
+        heard = dict.fromkeys(self._others, time.monotonic())
+        while not self._dismissed.wait(SECONDS_BETWEEN_CHECKS):
+            errors, now = self._ask(self._others), time.monotonic()
+            heard |= {n: now for n in self._others if n not in errors}
+            ended = [n for n, error in errors.items() if _has_ended(error)]
+            silent = [n for n in errors if now - heard[n] > self._timeout_seconds]
+            # A peer that ends with the run may do so a moment before this worker does.
+            if (ended or silent) and not self._dismissed.wait(SECONDS_BETWEEN_CHECKS):
+                on_lost(self._ended(ended) if ended else self._silent(silent))
+
+    def explain(self, error: tf.errors.OpError) -> WorkerLost | None:
+        """Whether a failed operation comes down to another worker, and to which."""
+        kinds = tf.errors.UnavailableError | tf.errors.AbortedError | tf.errors.CancelledError
+        # TensorFlow passes a peer's error on under that error's own type.
+        if not isinstance(error, kinds) and "from remote target" not in error.message:
+            return None
+        if gone := list(self._ask(self._others)):
+            return self._ended(gone)
+        return WorkerLost("The connection to another worker broke. Its output may give the cause.")
+
+    def _ended(self, workers: list[int]) -> WorkerLost:
+        return WorkerLost(f"{self._names(workers)} died or left; its own output gives the cause.")
+
+    def _silent(self, workers: list[int]) -> WorkerLost:
+        return WorkerLost(
+            f"{self._names(workers)} has not answered for {self._timeout_seconds:g} s: it is cut "
+            "off or frozen."
+        )
+
+
+def _has_ended(error: tf.errors.OpError) -> bool:
+    """Its host says that nothing listens there, or another process does."""
+    restarted = isinstance(error, tf.errors.FailedPreconditionError)
+    return restarted or "Connection refused" in error.message
