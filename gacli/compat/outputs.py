@@ -6,7 +6,3 @@ import tensorflow as tf
 def logits_behind(probabilities: tf.Tensor) -> tf.Tensor | None:
     """The input of the softmax or sigmoid that made this tensor, if Keras kept it."""
     return getattr(probabilities, "_keras_logits", None)
-
-
-def mask_of(outputs: tf.Tensor) -> tf.Tensor | None:
-    return getattr(outputs, "_keras_mask", None)

@@ -48,13 +48,9 @@ def find(name: str) -> tuple[Callable[..., keras.Model], Callable[..., Any]]:
 
 
 def trained_size(name: str) -> tuple[int, int]:
+    find(name)  # a mistyped name should not wait for the data
     side = TRAINED_SIZES.get(name, 224)
     return side, side
-
-
-def data_wishes(config: ApplicationConfig) -> dict[str, Any]:
-    find(config.name)  # a mistyped name should not wait for the data
-    return {"image_size": trained_size(config.name), "channels": 3}
 
 
 def build(config: ApplicationConfig, problem: Problem) -> keras.Model:

@@ -1,7 +1,6 @@
 """From the `model` group to a Keras model."""
 
 import json
-from typing import Any
 
 import keras
 
@@ -21,11 +20,15 @@ REMEDIES = {
 }
 
 
-def data_wishes(config: ModelConfig) -> dict[str, Any]:
-    """The image size, channels or tokenizer that a pretrained model asks of the data."""
+def own_tokenizer(config: ModelConfig) -> hub.PresetTokenizer | None:
+    prepare = hub.preprocessing(config.preset) if isinstance(config, HubConfig) else None
+    return prepare if isinstance(prepare, hub.PresetTokenizer) else None
+
+
+def trained_image_size(config: ModelConfig) -> tuple[int, int] | None:
     if isinstance(config, HubConfig):
-        return hub.data_wishes(config)
-    return application.data_wishes(config) if isinstance(config, ApplicationConfig) else {}
+        return getattr(hub.preprocessing(config.preset), "image_size", None)
+    return application.trained_size(config.name) if isinstance(config, ApplicationConfig) else None
 
 
 def build_model(config: ModelConfig, problem: Problem) -> keras.Model:

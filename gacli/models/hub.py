@@ -77,13 +77,6 @@ def preprocessing(preset: str) -> Any:
     return converter
 
 
-def data_wishes(config: HubConfig) -> dict[str, Any]:
-    prepare = preprocessing(config.preset)
-    if isinstance(prepare, PresetTokenizer):
-        return {"tokenizer": prepare}
-    return {"image_size": prepare.image_size, "channels": 3}
-
-
 def build(config: HubConfig, problem: Problem) -> keras.Model:
     prepare = preprocessing(config.preset)
     inputs = problem.input()

@@ -20,6 +20,8 @@ class Problem:
     classes: int | None = None
     vocabulary_size: int | None = None
     pad_id: int | None = None
+    target_mean: float | None = None
+    target_deviation: float | None = None
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -48,6 +50,11 @@ class Problem:
         """Logits or predicted values, in float32 under any precision."""
         shape = self.output_shape
         outputs = keras.layers.Dense(math.prod(shape), dtype="float32", name="head")(features)
+        if self.target_deviation is not None:
+            # The layers work near 0, and the model still predicts in the targets' own units.
+            outputs = keras.layers.Rescaling(
+                self.target_deviation, self.target_mean, dtype="float32", name="head_units"
+            )(outputs)
         if len(shape) == 1:
             return outputs
         return keras.layers.Reshape(shape, dtype="float32", name="head_shape")(outputs)

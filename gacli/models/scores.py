@@ -5,7 +5,7 @@ import abc
 import keras
 import tensorflow as tf
 
-from gacli.compat.outputs import mask_of
+from gacli.compat.layers import mask_of
 from gacli.models.head import Head
 
 IGNORED_LABEL = -1

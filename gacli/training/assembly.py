@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 import gacli.data
+from gacli.config.datasets import ImagesConfig
 from gacli.config.models import FileConfig, ModelConfig
 from gacli.config.schema import Config
 from gacli.config.section import Target
 from gacli.data.source import Data, DataInfo
 from gacli.errors import UserError
-from gacli.models.build import build_model, check_saves, data_wishes
+from gacli.models.build import build_model, check_saves, own_tokenizer, trained_image_size
 from gacli.models.freeze import freeze
 from gacli.models.outputs import Outputs, check_vocabulary, probe
 from gacli.models.problem import Problem
@@ -23,6 +23,10 @@ from gacli.models.targets import instantiate
 from gacli.training.tasks import objective
 
 SAMPLE_SIZE = 3
+COMPILED = (
+    "The model comes compiled. Its optimizer, loss and metrics are not used: set `optimizer`, "
+    "`task.loss` and `task.metrics`."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,13 +42,7 @@ class Parts:
 def assemble(config: Config, announce: Callable[[str], None] = lambda message: None) -> Parts:
     """Call it inside the strategy's scope. `announce` is told before slow work starts."""
     allow_imports(config)
-    data = gacli.data.load(
-        config.dataset,
-        task=config.task.name,
-        seed=config.seed,
-        announce=announce,
-        **data_wishes(config.model),
-    )
+    data = load_data(config, announce=announce)
     problem = problem_of(config, data.info)
     inputs, targets = sample(data)
 
@@ -56,7 +54,7 @@ def assemble(config: Config, announce: Callable[[str], None] = lambda message: N
     freeze(model, config.model.freeze)
 
     goal = objective(config.task, outputs, problem, targets)
-    notices = (*data.notices, *goal.notices, *model_notices(config, model, problem, targets))
+    notices = (*data.notices, *goal.notices, *([COMPILED] if model.compiled else []))
     return Parts(
         data=replace(data, notices=notices),
         model=model,
@@ -72,6 +70,17 @@ def allow_imports(config: Config) -> None:
         sys.path.insert(0, str(config.import_dir))
 
 
+def load_data(config: Config, **options: Any) -> Data:
+    """Open the dataset, with a pretrained model's tokenizer or at its image size."""
+    dataset = config.dataset
+    if isinstance(dataset, ImagesConfig) and dataset.image_size is None:
+        dataset = dataset.model_copy(update={"image_size": trained_image_size(config.model)})
+    tokenizer = own_tokenizer(config.model)
+    return gacli.data.load(
+        dataset, task=config.task.name, seed=config.seed, tokenizer=tokenizer, **options
+    )
+
+
 def problem_of(config: Config, info: DataInfo) -> Problem:
     is_regression = config.task.name == "regression"
     return Problem(
@@ -82,6 +91,8 @@ def problem_of(config: Config, info: DataInfo) -> Problem:
         classes=None if is_regression else max(info.classes or 0, 2),
         vocabulary_size=info.vocabulary_size,
         pad_id=info.pad_id,
+        target_mean=info.target_mean,
+        target_deviation=info.target_deviation,
     )
 
 
@@ -98,22 +109,6 @@ def outputs_of(model: keras.Model, config: ModelConfig, problem: Problem, inputs
     outputs = probe(model, inputs)
     check_vocabulary(model, problem)
     return outputs
-
-
-def model_notices(config: Config, model: keras.Model, problem: Problem, targets: Any) -> list[str]:
-    notices = []
-    if model.compiled:
-        notices.append(
-            "The model comes compiled. Its optimizer, loss and metrics are not used: set "
-            "`optimizer`, `task.loss` and `task.metrics`."
-        )
-    could_be_one_hot = problem.classes == 2 and len(problem.output_shape) == 2
-    if could_be_one_hot and config.task.loss is None and np.all(np.sum(targets, axis=-1) == 1):
-        notices.append(
-            f"Each example has {problem.target_shape[0]} labels, each 0 or 1, and each is "
-            "predicted on its own. If they are one-hot, give class numbers: labels.argmax(-1)."
-        )
-    return notices
 
 
 def callback(config: Target, index: int) -> keras.callbacks.Callback:

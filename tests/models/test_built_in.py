@@ -112,7 +112,7 @@ def test_freeze_takes_patterns_at_any_depth():
         *("key", "value", "attention_output", "block1_expand", "block1_project"),
         *("final_norm", "head"),
     }
-    with pytest.raises(UserError, match="'haed' matches no layer.*Did you mean 'head'"):
+    with pytest.raises(UserError, match=r"'haed' matches no layer.*Did you mean 'head'"):
         freeze(model, ["haed"])
     with pytest.raises(UserError, match="no weight left"):
         freeze(model, ["*"])

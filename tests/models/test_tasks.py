@@ -150,7 +150,7 @@ def test_inputs_that_do_not_fit_the_model_are_named():
     problem = Problem(
         task="regression", input_shape=(3,), input_dtype="int32", target_shape=(), vocabulary_size=9
     )
-    with pytest.raises(UserError, match="tokens up to 8.*has 8 rows"):
+    with pytest.raises(UserError, match=r"tokens up to 8.*has 8 rows"):
         check_vocabulary(keras.Sequential([layers.Embedding(8, 2)]), problem)
 
 
@@ -190,7 +190,10 @@ def test_users_losses_and_metrics_may_be_classes_or_functions():
         ({"loss": {"_target_": "keras.losses.Huber", "detla": 1}}, "Did you mean 'delta'"),
         ({"loss": {"_target_": "keras.layers.ReLU"}}, "Name a Keras Loss"),
         ({"metrics": [{"_target_": "keras.metrics.Accuracy"}]}, "task.metrics.0"),
-        ({"metrics": [{"_target_": f"{__name__}.batch_mean", "name": "loss"}]}, "is taken"),
+        (
+            {"metrics": [{"_target_": "keras.metrics.SparseCategoricalAccuracy", "name": "loss"}]},
+            "is taken",
+        ),
     ],
 )
 def test_a_users_loss_or_metric_that_cannot_work_is_refused(keys, message):

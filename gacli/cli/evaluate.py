@@ -1,0 +1,45 @@
+"""`gacli evaluate DIR [dataset overrides]`."""
+
+import json
+from pathlib import Path
+
+from gacli.cli.arguments import parser
+from gacli.config.saved import read_config
+from gacli.errors import UserError
+from gacli.launch.process import call_in_child
+from gacli.runs.evaluation import show
+from gacli.runs.finished import saved_model
+from gacli.runs.folder import RunFolder
+
+
+def run(arguments: list[str]) -> int:
+    command = parser("evaluate")
+    command.add_argument("dir", type=Path, metavar="DIR", help="the run's folder")
+    command.add_argument(
+        "overrides", nargs="*", metavar="OVERRIDES", help="other data, as in dataset.path=new.csv"
+    )
+    command.add_argument("--best", action="store_true", help="use best.keras, not model.keras")
+    command.add_argument("--json", action="store_true", help="print JSON, not tables")
+    options = command.parse_intermixed_args(arguments)
+
+    folder = RunFolder(options.dir)
+    model_path = saved_model(folder, best=options.best)
+    for override in options.overrides:
+        if override.lstrip("+~").partition("=")[0].partition(".")[0] not in (
+            "dataset",
+            "import_dir",
+        ):
+            raise UserError(
+                f"'{override}' would change nothing: the model is already trained. "
+                "evaluate takes only dataset keys, and import_dir."
+            )
+    # A dataset may choose its usual task, but the run's task stands.
+    changed = read_config(folder.config, options.overrides)
+    config = changed.model_copy(update={"task": read_config(folder.config).task})
+    config.dataset.check_files()
+    evaluation = call_in_child("gacli.training.evaluate:evaluate", config, model_path)
+    if options.json:
+        print(json.dumps(evaluation.as_json()))
+    else:
+        show(evaluation)
+    return 0

@@ -1,0 +1,71 @@
+"""`gacli predict DIR INPUT`."""
+
+import argparse
+import math
+import sys
+from pathlib import Path
+
+from gacli.cli.arguments import parser
+from gacli.config.batch import counted
+from gacli.config.saved import read_config
+from gacli.errors import UserError
+from gacli.launch.process import call_in_child
+from gacli.runs.finished import saved_model
+from gacli.runs.folder import RunFolder
+from gacli.runs.records import Destination, Format
+
+FORMATS: dict[str, Format] = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+SAMPLING = ("max_tokens", "temperature", "seed")
+LEAST = {"top": 1, "max_tokens": 1, "temperature": 0, "seed": 0}
+
+
+def run(arguments: list[str]) -> int:
+    command = parser("predict")
+    command.add_argument("dir", type=Path, metavar="DIR", help="the run's folder")
+    command.add_argument(
+        "input",
+        metavar="INPUT",
+        help="files like the run's data; for a language model, a prompt or a file of them",
+    )
+    command.add_argument("--best", action="store_true", help="use best.keras, not model.keras")
+    command.add_argument("-o", "--output", type=Path, help="write here, not to standard output")
+    command.add_argument(
+        "--format", choices=("csv", "jsonl"), help="by default, as --output's name says, else csv"
+    )
+    command.add_argument("--top", type=int, metavar="K", help="only the K likeliest classes")
+    language = command.add_argument_group("language models")
+    language.add_argument("--max-tokens", type=int, help="the most tokens to add (100)")
+    language.add_argument("--temperature", type=float, help="0 takes the likeliest token (0)")
+    language.add_argument("--seed", type=int, help="of the draws, at a temperature above 0 (0)")
+    options = command.parse_args(arguments)
+
+    folder = RunFolder(options.dir)
+    model_path = saved_model(folder, best=options.best)
+    config = read_config(folder.config)
+    check(options, config.task.name)
+    usual: Format = "text" if config.task.name == "language_model" else "csv"
+    by_name = FORMATS.get(options.output.suffix.lower(), usual) if options.output else usual
+    destination = Destination(options.format or by_name, options.output)
+    given = vars(options)
+    sampling = {name: given[name] for name in SAMPLING if given[name] is not None}
+    count = call_in_child(
+        "gacli.training.predict:predict",
+        *(config, model_path, options.input, destination, options.top, sampling),
+    )
+    if options.output:
+        print(f"Wrote {counted(count, 'prediction')} to {options.output}", file=sys.stderr)
+    return 0
+
+
+def check(options: argparse.Namespace, task: str) -> None:
+    applies = {"classification": ("top",), "language_model": SAMPLING}.get(task, ())
+    for name, least in LEAST.items():
+        value, flag = getattr(options, name), f"--{name.replace('_', '-')}"
+        if value is not None and name not in applies:
+            raise UserError(f"{flag} does not apply to a run with task={task}. Leave it out.")
+        if value is not None and not least <= value < math.inf:
+            raise UserError(f"{flag} is {value}. Give a finite number of at least {least}.")
+    if task != "language_model" and not Path(options.input).exists():
+        raise UserError(f"There is no file or folder '{options.input}'.")
+    if options.output and options.output.resolve() == Path(options.input).resolve():
+        raise UserError("--output is the input itself, which would be lost. Choose another name.")

@@ -1,0 +1,96 @@
+"""What `gacli evaluate` finds, as JSON and as tables."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gacli.runs.folder import strict_json
+
+# Past this many classes a matrix fits no screen, and its largest mistakes are listed instead.
+LARGEST_MATRIX = 20
+MISTAKES_LISTED = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    examples: int
+    metrics: dict[str, float]
+    """Under the names that the run gave them, such as `val_loss`."""
+    class_names: list[str]
+    confusion: list[list[int]]
+    """A row per true class and a column per predicted one. Empty unless it is a classifier's."""
+    notices: tuple[str, ...]
+
+    def per_class(self) -> list[dict[str, Any]]:
+        """A ratio with nothing under it is None."""
+        predicted = [sum(column) for column in zip(*self.confusion, strict=True)]
+        return [
+            {
+                "class": name,
+                "precision": ratio(row[index], predicted[index]),
+                "recall": ratio(row[index], sum(row)),
+                "f1": ratio(2 * row[index], sum(row) + predicted[index]),
+                "support": sum(row),
+            }
+            for index, (name, row) in enumerate(zip(self.class_names, self.confusion, strict=True))
+        ]
+
+    def as_json(self) -> dict[str, Any]:
+        fields = {"examples": self.examples, "metrics": self.metrics, "notices": self.notices}
+        if self.confusion:
+            fields |= {"per_class": self.per_class(), "confusion_matrix": self.confusion}
+        return strict_json(fields)
+
+
+def ratio(part: int, whole: int) -> float | None:
+    return part / whole if whole else None
+
+
+def show(evaluation: Evaluation) -> None:
+    # Wide enough that no number is ever cut short; a narrow terminal wraps the line itself.
+    console = Console(width=10_000, markup=False, highlight=False, emoji=False)
+    for notice in evaluation.notices:
+        console.print(notice)
+    figures = "  ".join(f"{name} {value:.6g}" for name, value in evaluation.metrics.items())
+    console.print(f"{evaluation.examples:,} examples: {figures}")
+    if not evaluation.confusion:
+        return
+    per_class = evaluation.per_class()
+    console.print("", table(list(per_class[0]), [list(row.values()) for row in per_class]))
+    names = evaluation.class_names
+    if len(names) <= LARGEST_MATRIX:
+        console.print("\nConfusion matrix: a row per true class, a column per predicted class")
+        rows = [
+            [f"{n} {names[n]}" if names[n] != str(n) else str(n), *row]
+            for n, row in enumerate(evaluation.confusion)
+        ]
+        console.print(table(["", *map(str, range(len(names)))], rows))
+        return
+    mistakes = [
+        (count, names[true], names[predicted])
+        for true, row in enumerate(evaluation.confusion)
+        for predicted, count in enumerate(row)
+        if count and true != predicted
+    ]
+    commonest = sorted(mistakes, key=lambda mistake: -mistake[0])[:MISTAKES_LISTED]
+    console.print("\nThe commonest mistakes; --json gives the whole confusion matrix")
+    console.print(table(["true", "predicted", "count"], [[*pair, n] for n, *pair in commonest]))
+
+
+def table(header: list[str], rows: list[list[Any]]) -> Table:
+    grid = Table(box=None, pad_edge=False)
+    for index, name in enumerate(header):
+        grid.add_column(name, justify="right" if index else "left")
+    for row in rows:
+        grid.add_row(*(Text(cell(value)) for value in row))
+    return grid
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    text = "–" if value is None else str(value)
+    return text if text.isprintable() else repr(text)

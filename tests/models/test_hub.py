@@ -1,0 +1,82 @@
+"""keras-hub presets. These download from Hugging Face."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gacli.config.models import HubConfig
+from gacli.errors import UserError
+from gacli.models.build import build_model, own_tokenizer, trained_image_size
+from gacli.models.problem import Problem
+
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
+keras_hub = pytest.importorskip("keras_hub", reason="needs the hub extra")
+
+RESNET, GPT2 = "hf://timm/resnet18.a1_in1k", "hf://distilbert/distilgpt2"
+
+
+def hub_config(preset):
+    return HubConfig(_target_="gacli.models.hub.build", preset=preset)
+
+
+def test_the_short_resnet_recipe_learns_and_evaluates(gacli):
+    script = Path(__file__).parents[2] / "scripts/make_sample_files.py"
+    subprocess.run([sys.executable, script, "sample_files"], check=True)
+    trained = gacli(
+        "train", "experiment=resnet18_images", "epochs=2", "accum_steps=2", "run_dir=run"
+    )
+    assert trained.code == 0, trained.output
+    result = json.loads(Path("run/result.json").read_text())
+    assert result["split_invariant"]
+    assert result["metrics"]["val_accuracy"] > 0.5
+    found = json.loads(gacli("evaluate", "run", "--json").output)["metrics"]
+    assert found["val_loss"] == pytest.approx(result["metrics"]["val_loss"], rel=1e-4)
+
+
+def test_images_get_the_presets_own_preprocessing(policy):
+    assert trained_image_size(hub_config(RESNET)) == (224, 224)
+    problem = Problem(
+        task="classification",
+        input_shape=(224, 224, 3),
+        input_dtype="float32",
+        target_shape=(),
+        classes=4,
+    )
+    model = build_model(hub_config(RESNET), problem)
+    x = np.random.default_rng(0).random((1, 224, 224, 3), "float32")
+    converter = keras_hub.layers.ImageConverter.from_preset(RESNET)
+    features = keras_hub.models.Backbone.from_preset(RESNET)(converter(x * 255))
+    kernel, bias = model.get_weights()[-2:]
+    np.testing.assert_allclose(model(x), np.mean(features, (1, 2)) @ kernel + bias, atol=1e-4)
+
+    policy("mixed_bfloat16")
+    mixed = build_model(hub_config(RESNET), problem)
+    assert mixed.layers[-1].backbone.get_layer("conv1_conv").compute_dtype == "bfloat16"
+    assert mixed(x).dtype == "float32"
+
+
+def test_a_language_model_gets_its_own_tokenizer_and_ignores_padding():
+    tokenizer = own_tokenizer(hub_config(GPT2))
+    tokens = tokenizer.encode("Hello! The United States of")
+    assert tokenizer.pad_id in tokens  # GPT-2 pads with the id of "!"
+    problem = Problem(
+        task="language_model",
+        input_shape=(9,),
+        input_dtype="int32",
+        target_shape=(9,),
+        vocabulary_size=50257,
+    )
+    model = build_model(hub_config(GPT2), problem)
+    logits = model(np.array([tokens + [tokenizer.pad_id] * 3]))[0, :6].numpy()
+    unpadded = {"token_ids": np.array([tokens]), "padding_mask": np.ones((1, 6))}
+    np.testing.assert_allclose(logits, model.layers[-1](unpadded)[0], atol=1e-3)
+    assert tokenizer.decode([int(logits[-1].argmax())]) == " America"
+
+
+def test_a_preset_that_is_not_there_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"cannot load '.*absent'"):
+        own_tokenizer(hub_config(str(tmp_path / "absent")))

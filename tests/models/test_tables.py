@@ -1,0 +1,55 @@
+"""What `evaluate` and `predict` write, from figures that are known."""
+
+import pytest
+
+from gacli.errors import UserError
+from gacli.runs.cells import as_text
+from gacli.runs.evaluation import Evaluation, show
+from gacli.runs.records import Destination, write_records
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t1", "\r1", "-1\n=2"])
+def test_a_formula_becomes_text(text):
+    assert as_text(text) == f"'{text}"
+
+
+@pytest.mark.parametrize("value", ["cat", "a=b", "-1", "+2.5e-3", "", -1.5, None])
+def test_other_cells_stay_as_they_are(value):
+    assert as_text(value) == value
+
+
+def evaluation(confusion):
+    names = [f"class{number}" for number in range(len(confusion))]
+    return Evaluation(examples=1, metrics={}, class_names=names, confusion=confusion, notices=())
+
+
+def test_precision_and_recall_by_hand():
+    first, _, absent = evaluation([[3, 1, 0], [2, 4, 0], [0, 0, 0]]).per_class()
+    assert first == {
+        "class": "class0",
+        "precision": 3 / 5,
+        "recall": 3 / 4,
+        "f1": 6 / 9,
+        "support": 4,
+    }
+    assert [absent[name] for name in ("precision", "recall", "f1")] == [None] * 3
+
+
+def test_many_classes_list_their_commonest_mistakes(capsys):
+    confusion = [[9 * (row == column) for column in range(30)] for row in range(30)]
+    confusion[4][7], confusion[29][0] = 2, 5
+    show(evaluation(confusion))
+    last = [line.split() for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert last == [["class29", "class0", "5"], ["class4", "class7", "2"]]
+
+
+def test_a_failed_prediction_leaves_the_earlier_file(tmp_path):
+    def records():
+        yield {"input": "a"}
+        raise UserError("unreadable")
+
+    path = tmp_path / "out.csv"
+    path.write_text("earlier")
+    with pytest.raises(UserError, match="unreadable"):
+        write_records(records(), Destination("csv", path))
+    assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(path, "earlier")]
