@@ -1,1 +1,14 @@
-"""Exact gradient accumulation for Keras 3: the library, and the trainer's step."""
+"""Exact gradient accumulation for Keras 3: the library, and the trainer's step (`step.py`)."""
+
+from gacli.accumulation.batch_norm import AccumBatchNormalization, replace_batchnorm_layers
+from gacli.accumulation.clipping import adaptive_clip_grad
+from gacli.accumulation.model import GradientAccumulateModel
+from gacli.accumulation.optimizer import GradientAccumulateOptimizer
+
+__all__ = [
+    "AccumBatchNormalization",
+    "GradientAccumulateModel",
+    "GradientAccumulateOptimizer",
+    "adaptive_clip_grad",
+    "replace_batchnorm_layers",
+]

@@ -1,0 +1,59 @@
+"""Running sums in float32, one set per replica."""
+
+from collections.abc import Sequence
+
+import keras
+import tensorflow as tf
+
+Gradient = tf.Tensor | tf.IndexedSlices | None
+
+
+class Accumulator:
+    """Adds up lists of tensors on each replica, with no communication. Make it in the scope."""
+
+    def __init__(self, shapes: Sequence[Sequence[int]]) -> None:
+        with tf.init_scope():
+            self.variables = [
+                keras.Variable(
+                    keras.initializers.Zeros(),
+                    shape=tuple(shape),
+                    dtype="float32",
+                    trainable=False,
+                    autocast=False,
+                    synchronization="on_read",
+                    aggregation="sum",
+                    name=f"accumulator_{place}",
+                )
+                for place, shape in enumerate(shapes)
+            ]
+        self._used: set[int] = set()
+
+    def add(self, values: Sequence[Gradient], factor: tf.Tensor | None = None) -> None:
+        """Add `values × factor`. A sparse value touches only its rows, and repeated rows sum."""
+
+        def scaled(value: tf.Tensor) -> tf.Tensor:
+            value = tf.cast(value, tf.float32)
+            return value if factor is None else value * factor
+
+        for place, (total, value) in enumerate(zip(self.variables, values, strict=True)):
+            if isinstance(value, tf.IndexedSlices):
+                total.value.scatter_add(tf.IndexedSlices(scaled(value.values), value.indices))
+            elif value is not None:
+                total.value.assign_add(scaled(value), read_value=False)
+            if value is not None:
+                self._used.add(place)
+
+    def read(self) -> list[tf.Tensor | None]:
+        """This replica's sums.
+
+        A sum that `add` has always passed over reads as None: Keras applies neither weight decay
+        nor momentum to a weight that has no gradient, and would to one whose gradient is zero.
+        """
+        return [
+            tf.convert_to_tensor(total.value) if place in self._used or not self._used else None
+            for place, total in enumerate(self.variables)
+        ]
+
+    def reset(self) -> None:
+        for total in self.variables:
+            total.value.assign(tf.zeros(total.shape), read_value=False)

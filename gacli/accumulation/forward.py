@@ -1,0 +1,103 @@
+"""One micro-batch's pass through the model, with randomness and batch norm tied to the example."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from gacli.accumulation import ghost
+from gacli.accumulation.batch_norm import AccumBatchNormalization
+from gacli.accumulation.ghost import BatchNorm
+from gacli.accumulation.micro_batch import MicroBatch
+from gacli.accumulation.objective import Term, layer_term, target_terms
+from gacli.accumulation.random_layers import RandomLayers
+from gacli.compat.layers import added_losses, all_layers, call_model
+from gacli.compat.variables import swapped
+
+BatchNormMode = Literal["keep", "ghost", "freeze"]
+
+
+class Pass(NamedTuple):
+    predictions: Any
+    terms: list[Term]
+    """One for each compiled loss, then one for all that layers add."""
+    statistics: list[tf.Tensor]
+    """One for each of `Forward.ghost_layers`."""
+
+
+class Forward:
+    """Calls `model`, and scores it by the losses of `compiled`, which may be the same model.
+
+    Layers are changed only for the length of a call, so the model always saves as stock Keras.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        compiled: keras.Model,
+        *,
+        seed: int,
+        batch_norm: BatchNormMode = "keep",
+        group_size: int = 16,
+    ) -> None:
+        self.model = model
+        self.compiled = compiled
+        self._random = RandomLayers(model, seed)
+        self._group_size = group_size if batch_norm == "ghost" else None
+        norms = [layer for layer in all_layers(model) if _is_plain_batch_norm(layer)]
+        self._frozen_layers = norms if batch_norm == "freeze" else []
+        self.ghost_layers = [
+            layer
+            for layer in norms
+            if batch_norm == "ghost"
+            or (batch_norm == "keep" and isinstance(layer, AccumBatchNormalization))
+        ]
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return self.compiled.variables + self.compiled.metrics_variables
+
+    @property
+    def statistics_shapes(self) -> list[tuple[int, int]]:
+        return [ghost.statistics_shape(layer) for layer in self.ghost_layers]
+
+    def __call__(self, batch: MicroBatch, training: bool) -> Pass:
+        graph = tf.compat.v1.get_default_graph()
+        statistics = [tf.zeros(shape) for shape in self.statistics_shapes]
+
+        def frozen(layer: BatchNorm, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+            return BatchNorm.call(layer, inputs, training=False, mask=mask)
+
+        def grouped(place: int, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+            layer = self.ghost_layers[place]
+            # Statistics cannot leave a loop or a conditional. The survey names such a layer.
+            if not training or tf.compat.v1.get_default_graph() is not graph:
+                return BatchNorm.call(layer, inputs, training=training, mask=mask)
+            size = self._group_size or layer.group_size
+            outputs, seen = ghost.normalize(layer, inputs, size, mask, batch.real)
+            statistics[place] += seen
+            return outputs
+
+        with ExitStack() as stack:
+            if training:
+                stack.enter_context(self._random.drawing_for(batch))
+                for layer in self._frozen_layers:
+                    stack.enter_context(swapped(layer, "call", partial(frozen, layer)))
+                for place, layer in enumerate(self.ghost_layers):
+                    stack.enter_context(swapped(layer, "call", partial(grouped, place)))
+            predictions = call_model(self.model, batch.x, training)
+        terms = target_terms(self.compiled, batch, predictions)
+        return Pass(predictions, [*terms, layer_term(added_losses(self.model), batch)], statistics)
+
+    def update_moving_statistics(self, statistics: Sequence[tf.Tensor]) -> None:
+        for layer, seen in zip(self.ghost_layers, statistics, strict=True):
+            ghost.update_moving(layer, seen)
+
+
+def _is_plain_batch_norm(layer: keras.Layer) -> bool:
+    """A layer that is not trainable uses its stored statistics anyway."""
+    known = type(layer).call in (BatchNorm.call, AccumBatchNormalization.call)
+    return known and layer.built and layer.trainable and not getattr(layer, "renorm", False)

@@ -1,0 +1,44 @@
+"""The two ways in which replicas meet."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+Nest = TypeVar("Nest")
+
+# Large enough to hide each message's latency, small enough that packing needs little memory.
+_PACKED = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=32 * 2**20)
+
+
+def all_sum(values: Nest) -> Nest:
+    """Sum a nest of float32 tensors over all replicas in one packed all-reduce. None stays None."""
+    context = tf.distribute.get_replica_context()
+    if context.num_replicas_in_sync == 1:
+        return values
+    leaves = tf.nest.flatten(values)
+    # TensorFlow packs only tensors that name the same device, as these copies do.
+    present = [tf.identity(leaf) for leaf in leaves if leaf is not None]
+    sums = iter(context.all_reduce(tf.distribute.ReduceOp.SUM, present, options=_PACKED))
+    return tf.nest.pack_sequence_as(values, [None if v is None else next(sums) for v in leaves])
+
+
+def when(condition: tf.Tensor, action: Callable[[], Any]) -> None:
+    """Run `action`, which may all-reduce, on every replica if `condition` holds.
+
+    Replicas cannot synchronise inside their own conditionals, so this one is built around them.
+    The condition must be the same on all.
+    """
+
+    def branch(condition: tf.Tensor, run: Callable[[], Any]) -> None:
+        tf.cond(condition, lambda: (run(), None)[1], lambda: None)
+
+    def across(strategy: tf.distribute.Strategy, conditions: Any) -> None:
+        first = strategy.experimental_local_results(conditions)[0]
+        branch(first, lambda: strategy.extended.call_for_each_replica(action))
+
+    context = tf.distribute.get_replica_context()
+    if context.num_replicas_in_sync == 1:
+        branch(condition, action)
+    else:
+        context.merge_call(across, args=(condition,))

@@ -1,0 +1,141 @@
+"""The training step. Start reading here."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from gacli.accumulation.accumulator import Accumulator, Gradient
+from gacli.accumulation.forward import Forward
+from gacli.accumulation.micro_batch import MicroBatch, Share
+from gacli.accumulation.objective import has_targets, layer_term, target_terms
+from gacli.accumulation.replicas import all_sum
+from gacli.accumulation.splitter import Splitter
+from gacli.accumulation.survey import Survey
+from gacli.accumulation.update import Report, Update
+from gacli.compat.variables import as_single_device
+
+
+@dataclass(kw_only=True)
+class Step:
+    """One optimizer update from a whole batch, however it is split. Make it in the scope."""
+
+    forward: Forward
+    update: Update
+    survey: Survey
+    splitter: Splitter
+    accumulator: Accumulator | None
+    """The gradient sums of whichever wrapper owns them; None when the batch is not split."""
+    metrics: Sequence[keras.Metric] = ()
+    prepare: Callable[[MicroBatch, bool], Any] = lambda batch, training: batch.x
+    """Makes the model's inputs from a micro-batch."""
+    statistics: Accumulator = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.statistics = Accumulator(self.forward.statistics_shapes)
+
+    def __call__(self, share: Share) -> Report:
+        """Run on each replica, with that replica's share of the batch."""
+        alone = tf.distribute.get_replica_context().num_replicas_in_sync == 1
+        if alone and self.splitter.pad:  # Nothing to all-reduce, so XLA can have the whole step.
+            return self.splitter.compiled(lambda: self._run(share))
+        return self._run(share)
+
+    def _run(self, share: Share) -> Report:
+        # Each loss term is a mean over the whole step, so its denominator has to come first.
+        with self.on_this_replica():
+            counts = self.splitter.total(share, self._count, self.terms, static=True)
+        counts = all_sum(counts)
+
+        with self.on_this_replica():
+            sums = self._sum_over_share(share, counts)
+            drifted = [tf.cast(weight, tf.float32) for weight in self.survey.drifting_weights]
+        (gradients, statistics, loss), drifted = all_sum((sums, drifted))
+        replicas = tf.distribute.get_replica_context().num_replicas_in_sync
+
+        def apply() -> Report:
+            for weight, total in zip(self.survey.drifting_weights, drifted, strict=True):
+                weight.assign(total / replicas)
+            return self.update(
+                self._unscaled(gradients),
+                loss[0],
+                has_targets(counts),
+                also=lambda: self.forward.update_moving_statistics(statistics),
+            )
+
+        with self.on_this_replica():
+            return self.splitter.compiled(apply)
+
+    def _sum_over_share(self, share: Share, counts: tf.Tensor) -> tuple[list, list, tf.Tensor]:
+        accumulator = self.accumulator
+        if accumulator is None:
+            return self.splitter.whole(share, lambda batch: self._differentiate(batch, counts))
+
+        def accumulate(batch: MicroBatch) -> tf.Tensor:
+            gradients, statistics, loss = self._differentiate(batch, counts)
+            accumulator.add(gradients)
+            self.statistics.add(statistics)
+            return loss
+
+        accumulator.reset()
+        self.statistics.reset()
+        loss = self.splitter.total(share, accumulate, width=1)
+        return accumulator.read(), self.statistics.read(), loss
+
+    def _differentiate(
+        self, batch: MicroBatch, counts: tf.Tensor
+    ) -> tuple[list[Gradient], list[tf.Tensor], tf.Tensor]:
+        """A micro-batch's part of the step's gradient, batch-norm statistics and loss."""
+        batch = batch._replace(x=self.prepare(batch, True))
+        with tf.GradientTape() as tape:
+            predictions, terms, statistics = self.forward(batch, training=True)
+            loss = tf.add_n([term.over(counts[place]) for place, term in enumerate(terms)])
+            scaled_loss = loss * self.update.scale
+        self._update_metrics(batch, predictions)
+        return tape.gradient(scaled_loss, list(self.update.weights)), statistics, loss[None]
+
+    def _count(self, batch: MicroBatch) -> tf.Tensor:
+        """Each term's denominator. Only masks and shapes are used, and the rest is pruned."""
+        spec = self.survey.prediction_spec
+        if spec is None:
+            terms = self.forward(batch._replace(x=self.prepare(batch, False)), training=False).terms
+        else:
+            rows = batch.positions.shape
+            blank = keras.tree.map_structure(lambda s: tf.zeros(rows + s.shape, s.dtype), spec)
+            terms = [*target_terms(self.forward.compiled, batch, blank), layer_term([], batch)]
+        return tf.stack([term.count for term in terms])
+
+    def score(self, share: Share) -> tf.Tensor:
+        """Update the metrics without training, and return each term's total, then each's count."""
+
+        def body(batch: MicroBatch) -> tf.Tensor:
+            batch = batch._replace(x=self.prepare(batch, False))
+            predictions, terms, _ = self.forward(batch, training=False)
+            self._update_metrics(batch, predictions)
+            return tf.stack([t.total * t.factor for t in terms] + [t.count for t in terms])
+
+        with self.on_this_replica():
+            return self.splitter.total(share, body, 2 * self.terms)
+
+    @property
+    def terms(self) -> int:
+        return len(self.survey.averaged_terms)
+
+    def on_this_replica(self) -> AbstractContextManager[None]:
+        variables = self.forward.variables + self.update.variables + self.statistics.variables
+        variables += [variable for metric in self.metrics for variable in metric.variables]
+        variables += self.accumulator.variables if self.accumulator else []
+        return as_single_device(variables, self.update.optimizer)
+
+    def _update_metrics(self, batch: MicroBatch, predictions: Any) -> None:
+        for metric in self.metrics:
+            metric.update_state(batch.y, predictions, sample_weight=batch.real)
+
+    def _unscaled(self, gradients: Sequence[Gradient]) -> Sequence[Gradient]:
+        if self.update.loss_scale is None:
+            return gradients
+        scale = self.update.scale
+        return [None if g is None else tf.convert_to_tensor(g) / scale for g in gradients]

@@ -1,0 +1,140 @@
+"""The end of a step: from the summed gradient to new weights."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import keras
+import tensorflow as tf
+
+from gacli.accumulation.accumulator import Gradient
+from gacli.accumulation.clipping import adaptive_clip_grad
+from gacli.accumulation.objective import weight_penalty
+
+LossScale = keras.optimizers.LossScaleOptimizer
+
+# The least normal float16. What still overflows at this scale is no matter of scaling.
+_SMALLEST_SCALE = 2.0**-14
+
+
+class Outcome(enum.IntEnum):
+    APPLIED = 0
+    NO_TARGETS = 1
+    OVERFLOW = 2
+    DIVERGED = 3
+
+
+class Report(NamedTuple):
+    """Float32 scalars, the same on every replica."""
+
+    loss: tf.Tensor
+    gradient_norm: tf.Tensor
+    """Before any clipping."""
+    learning_rate: tf.Tensor
+    loss_scale: tf.Tensor
+    outcome: tf.Tensor
+
+
+@dataclass(frozen=True)
+class Update:
+    """Each replica runs this on its own copy of the weights, with the same gradient."""
+
+    weights: Sequence[keras.Variable]
+    optimizer: keras.Optimizer
+    """The innermost one."""
+    loss_scale: LossScale | None = None
+    """Holds the dynamic scale. Its own `apply` is of no use: it looks at one replica alone."""
+    adaptive_clipping: tuple[float, float] | None = None
+    """`clip_factor` and `eps`."""
+    regularize: bool = True
+    """False when the gradient has the weight regularisers in it already."""
+
+    @classmethod
+    def unwrapping(
+        cls,
+        weights: Sequence[keras.Variable],
+        optimizer: keras.Optimizer,
+        adaptive_clipping: tuple[float, float] | None = None,
+        regularize: bool = True,
+    ) -> "Update":
+        if not isinstance(optimizer, LossScale):
+            return cls(weights, optimizer, None, adaptive_clipping, regularize)
+        # gacli's optimizer wrapper is a LossScale that may have its scaling switched off.
+        scale = optimizer if getattr(optimizer, "mixed_precision", True) else None
+        return cls(weights, optimizer.inner_optimizer, scale, adaptive_clipping, regularize)
+
+    @property
+    def scale_variables(self) -> list[keras.Variable]:
+        scale = self.loss_scale
+        return [] if scale is None else [scale.dynamic_scale, scale.step_counter]
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        weights = [weight for weight in self.weights if isinstance(weight, keras.Variable)]
+        return [*weights, *self.optimizer.variables, *self.scale_variables]
+
+    @property
+    def scale(self) -> tf.Tensor:
+        """What to multiply the loss by, so that small float16 gradients do not round to zero."""
+        return tf.ones(()) if self.loss_scale is None else self.loss_scale.dynamic_scale * 1.0
+
+    def __call__(
+        self,
+        gradients: Sequence[Gradient],
+        loss: tf.Tensor,
+        has_targets: tf.Tensor,
+        also: Callable[[], None] = lambda: None,
+    ) -> Report:
+        """Apply an unscaled gradient and run `also`, or, if the step is skipped, do neither."""
+        dense = [
+            None if g is None else tf.cast(tf.convert_to_tensor(g), "float32") for g in gradients
+        ]
+        if self.regularize:
+            dense, loss = self._with_regularizers(dense, loss)
+        norm = tf.linalg.global_norm([gradient for gradient in dense if gradient is not None])
+        finite = tf.math.is_finite(norm) & tf.math.is_finite(loss)
+        rate = tf.cast(self.optimizer.learning_rate, tf.float32) * 1.0
+        scale = self.scale
+
+        def apply() -> None:
+            clipped = dense
+            if self.adaptive_clipping:
+                clipped = adaptive_clip_grad(self.weights, dense, *self.adaptive_clipping)
+            # Passing None on would make Keras warn of an unused weight on every trace.
+            used = [(g, w) for g, w in zip(clipped, self.weights, strict=True) if g is not None]
+            self.optimizer.apply_gradients([(tf.cast(g, w.dtype), w) for g, w in used])
+            also()
+
+        tf.cond(finite & has_targets, apply, lambda: None)
+
+        failure = tf.constant(float(Outcome.DIVERGED))
+        if self.loss_scale is not None:
+            failure = tf.where(scale > _SMALLEST_SCALE, float(Outcome.OVERFLOW), failure)
+            _adjust(self.loss_scale, finite, has_targets)
+        outcome = tf.where(finite, float(Outcome.APPLIED), failure)
+        return Report(
+            loss, norm, rate, scale, tf.where(has_targets, outcome, float(Outcome.NO_TARGETS))
+        )
+
+    def _with_regularizers(
+        self, gradients: list[tf.Tensor | None], loss: tf.Tensor
+    ) -> tuple[list[tf.Tensor | None], tf.Tensor]:
+        with tf.GradientTape() as tape:
+            penalty = weight_penalty(self.weights)
+        extras = tape.gradient(penalty, list(self.weights))
+        sums = [
+            gradient if extra is None else extra if gradient is None else gradient + extra
+            for gradient, extra in zip(gradients, extras, strict=True)
+        ]
+        return sums, loss + penalty
+
+
+def _adjust(state: LossScale, finite: tf.Tensor, has_targets: tf.Tensor) -> None:
+    """Halve the scale on overflow, and double it after a long run of good steps."""
+    overflowed = has_targets & ~finite
+    good_steps = tf.where(overflowed, 0, state.step_counter + tf.cast(has_targets, tf.int32))
+    grow = good_steps >= state.dynamic_growth_steps
+    factor = tf.where(overflowed, 0.5, tf.where(grow, 2.0, 1.0))
+    state.dynamic_scale.assign(tf.maximum(state.dynamic_scale * factor, _SMALLEST_SCALE))
+    state.step_counter.assign(tf.where(grow, 0, good_steps))

@@ -1,0 +1,60 @@
+"""What `compile` attaches to a model."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from gacli.compat.variables import swapped
+
+
+class LossCall(NamedTuple):
+    loss: keras.Loss
+    factor: float
+    targets: Any
+    predictions: Any
+    sample_weight: tf.Tensor | None
+
+
+def loss_calls(model: keras.Model, y: Any, y_pred: Any, sample_weight: Any) -> list[LossCall]:
+    """Let Keras match the compiled losses to the outputs, and return the calls it would make."""
+    compiled, calls = model._compile_loss, []
+    if compiled is None:
+        return []
+
+    def recording(entry: Any) -> Any:
+        def record(targets: Any, predictions: Any, weight: Any) -> float:
+            factor = 1.0 if entry.loss_weights is None else entry.loss_weights
+            calls.append(LossCall(entry.loss, factor, targets, predictions, weight))
+            return 0.0
+
+        return entry._replace(loss=record)
+
+    with (
+        swapped(compiled, "_flat_losses", [recording(entry) for entry in compiled._flat_losses]),
+        swapped(compiled, "_metrics", [None] * len(compiled._flat_losses)),
+    ):
+        compiled(y, y_pred, sample_weight)
+    return calls
+
+
+def loss_trackers(model: keras.Model) -> tuple[keras.Metric, list[keras.Metric]]:
+    """The metrics behind the logged `loss` and, with several outputs, each `<output>_loss`."""
+    return model._loss_tracker, model._compile_loss.metrics if model._compile_loss else []
+
+
+def build_compiled(model: keras.Model, batch: Any) -> None:
+    """Build the model, losses, metrics and optimizer from a batch's tensors or specs."""
+    model._symbolic_build(data_batch=batch)
+
+
+@contextmanager
+def uncompiled(model: keras.Model) -> Iterator[None]:
+    """Hide the optimizer, losses and metrics, so that a saved file holds none of them."""
+    with ExitStack() as stack:
+        stack.enter_context(swapped(model, "compiled", False))
+        for name in ("optimizer", "loss", "_compile_loss", "_compile_metrics", "_loss_tracker"):
+            stack.enter_context(swapped(model, name, None))
+        yield

@@ -1,0 +1,59 @@
+"""Lets one replica treat distributed Keras state as if it were alone on its device."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.tpu import tpu_function
+
+
+@contextmanager
+def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Shadow an attribute for a while, out of sight of Keras's attribute tracking."""
+    attributes, absent = vars(owner), object()
+    before = attributes.get(name, absent)
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if before is absent:
+            del attributes[name]
+        else:
+            attributes[name] = before
+
+
+@contextmanager
+def as_single_device(
+    variables: Iterable[keras.Variable], optimizer: keras.Optimizer | None = None
+) -> Iterator[None]:
+    """Hide the strategy, and point each variable at this replica's copy.
+
+    Under a strategy, Keras's optimizers all-reduce by themselves (after clipping, which is too
+    late), and its losses divide by the number of replicas. In here they do neither, so the code
+    may sit in a loop, a conditional or an XLA cluster. Replica threads take turns only where they
+    synchronise, and nothing in here can, so no other replica sees the swap.
+    """
+    if not tf.distribute.has_strategy():
+        yield
+        return
+    # A TPU program is traced once for all replicas, and its variables are local already.
+    on_tpu = tpu_function.get_tpu_context().number_of_shards is not None
+    with ExitStack() as stack:
+        for variable in variables:
+            if isinstance(variable._value, tf.distribute.DistributedValues) and not on_tpu:
+                local = variable._value._get_on_device_or_primary()
+                stack.enter_context(swapped(variable, "_value", local))
+        alone = distribute_lib._DefaultReplicaThreadMode()
+        if optimizer is not None:
+            stack.enter_context(swapped(optimizer, "_distribution_strategy", alone.strategy))
+        distribute_lib._push_per_thread_mode(alone)
+        stack.callback(distribute_lib._pop_per_thread_mode)
+        yield
+
+
+def strategy_of(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
+    """The strategy in whose scope the optimizer was made."""
+    return optimizer._distribution_strategy

@@ -1,0 +1,102 @@
+"""Checkpoints on disk: TensorFlow tensor bundles, which carry a checksum for every tensor."""
+
+import io
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import chdir
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gacli.errors import GacliError
+from gacli.runs.events import Notice
+from gacli.runs.folder import sync
+from gacli.strategies.team import Team
+from gacli.training.state import Arrays
+
+BUNDLE = "state"
+
+
+class Checkpoints:
+    """The folders `step-000000123/`. One has that name only while it is whole."""
+
+    def __init__(self, path: Path, keep: int) -> None:
+        self._path, self._keep = path, keep
+        self._scratch = path / ".partial"
+
+    def write(self, step: int, tensors: Mapping[str, Any]) -> None:
+        target = self._path / f"step-{step:09d}"
+        try:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            self._scratch.mkdir(parents=True)
+            with tf.device("CPU:0"):
+                tf.raw_ops.SaveV2(
+                    prefix=str(self._scratch / BUNDLE),
+                    tensor_names=list(tensors),
+                    shape_and_slices=[""] * len(tensors),
+                    tensors=list(tensors.values()),
+                )
+            for written in (*self._scratch.iterdir(), self._scratch):
+                sync(written)
+            # These can only be damaged ones that a resume passed over.
+            for later in (folder for at, folder in self._by_step() if at >= step):
+                self._remove(later)
+            self._scratch.rename(target)
+            sync(self._path)
+            for _, old in self._by_step()[self._keep :]:
+                self._remove(old)
+        except (OSError, tf.errors.OpError) as error:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            cause = str(getattr(error, "strerror", None) or error).rpartition("; ")[2].strip()
+            raise GacliError(
+                f"Cannot write the checkpoint of step {step} in {self._path}: {cause}. "
+                "The earlier checkpoints are whole. Free some disk space, then resume."
+            ) from error
+
+    def read_newest(self, tell: Callable[[Notice], None]) -> Arrays | None:
+        folders = [folder for _, folder in self._by_step()]
+        for place, folder in enumerate(folders, start=1):
+            try:
+                return _read(folder)
+            except (tf.errors.OpError, OSError, IndexError, RuntimeError, ValueError):
+                instead = (
+                    f"using {folders[place].name}" if place < len(folders) else "starting over"
+                )
+                tell(Notice(f"The checkpoint {folder} is damaged; {instead}.", warning=True))
+        return None
+
+    def _by_step(self) -> list[tuple[int, Path]]:
+        """The newest first."""
+        found = (re.fullmatch(r"step-(\d+)", folder.name) for folder in self._path.glob("step-*"))
+        return sorted(
+            ((int(name[1]), self._path / name[0]) for name in found if name), reverse=True
+        )
+
+    def _remove(self, folder: Path) -> None:
+        doomed = self._path / ".removed"
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(folder.rename(doomed))
+
+
+def _read(folder: Path) -> Arrays:
+    # TensorFlow reads the path as a glob pattern, so a folder such as `run[1]` must stay out of it.
+    with chdir(folder):
+        reader = tf.train.load_checkpoint(f"./{BUNDLE}")
+        names = {"position", *reader.get_variable_to_shape_map()}
+        return {name: np.asarray(reader.get_tensor(name)) for name in names}
+
+
+def from_chief(team: Team, arrays: Arrays | None) -> Arrays | None:
+    """Give every worker the chief's checkpoint, so that they need no shared file system."""
+    if team.workers == 1:
+        return arrays
+    packed = io.BytesIO()
+    if team.is_chief:
+        np.savez(packed, allow_pickle=False, **(arrays or {}))
+    return (
+        dict(np.load(io.BytesIO(team.broadcast(packed.getvalue() if team.is_chief else None))))
+        or None
+    )

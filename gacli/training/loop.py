@@ -1,0 +1,239 @@
+"""Runs the steps through Keras's `fit`, and does what is due between them."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+
+from gacli.accumulation.update import Outcome, Report
+from gacli.compat.fit import Calls, fit_calls, watches_batches
+from gacli.config.batch import ceil_div
+from gacli.errors import Diverged
+from gacli.runs.events import Link, Progress, Scored
+from gacli.training.engine import Engine
+from gacli.training.judge import Judge
+from gacli.training.outputs import Outputs
+from gacli.training.pace import Pace
+from gacli.training.profiler import Profiler
+from gacli.training.state import Arrays, Position, Variables, callback_state, metric_results
+
+
+class Interrupted(Exception):
+    """Leaves `fit` at once. Its own way to stop would end the epoch and overwrite EMA weights."""
+
+
+@dataclass(kw_only=True)
+class Loop:
+    engine: Engine
+    position: Position
+    variables: Variables
+    judge: Judge
+    outputs: Outputs
+    profiler: Profiler
+    link: Link
+    restored: Arrays | None
+    """The checkpoint that this process resumes from."""
+    pace: Pace = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.config, self.callbacks = self.engine.config, self.engine.parts.callbacks
+        self.pace = Pace(self.config.checkpoint.every_seconds)
+        self._resumed_from = self.position.step if self.restored else None
+        self._watched = any(map(watches_batches, self.callbacks))
+        self._steps_per_call = 1
+        self._scores: dict[str, float] = {}
+        self._last_loss = float("nan")
+
+    def run(self) -> None:
+        """Train to the end, or raise `Interrupted` once a checkpoint is written."""
+        if self._is_over:
+            return
+        per_epoch = self.engine.steps_per_epoch
+        hooks = keras.callbacks.LambdaCallback
+        before_users = hooks(on_epoch_end=lambda _, logs: logs.update(self._score()))
+        # A checkpoint comes after the user's callbacks, so that it holds what they changed.
+        after_users = hooks(
+            on_train_begin=lambda _: self._restore_callbacks(),
+            on_epoch_begin=lambda *_: self._begin_epoch(),
+            on_train_batch_end=lambda batch, logs: self._epoch_is_over or self._between_calls(),
+            on_epoch_end=lambda *_: self._between_calls(epoch_has_ended=True),
+        )
+        fit_calls(
+            self.engine.model,
+            Calls(self._calls, per_epoch),
+            self._train,
+            initial_epoch=self.position.step // per_epoch,
+            epochs=ceil_div(self.engine.total_steps, per_epoch),
+            callbacks=[before_users, *self.callbacks, after_users],
+        )
+
+    def write_result(self, status: str) -> None:
+        figures = self.pace.figures()
+        self.outputs.result(status, self.position, resumed_from_step=self._resumed_from, **figures)
+
+    @property
+    def _is_over(self) -> bool:
+        return self.position.step >= self.engine.total_steps or bool(self.position.stopped_early)
+
+    @property
+    def _epoch_is_over(self) -> bool:
+        return self._is_over or self._is_multiple(self.engine.steps_per_epoch)
+
+    @property
+    def _epoch(self) -> int:
+        return ceil_div(self.position.step, self.engine.steps_per_epoch)
+
+    def _is_multiple(self, every: int | None) -> bool:
+        return every is not None and self.position.step % every == 0
+
+    def _restore_callbacks(self) -> None:
+        for callback, state in zip(self.callbacks, self.position.callbacks, strict=False):
+            vars(callback).update(state)
+
+    def _begin_epoch(self) -> None:
+        if self._is_multiple(self.engine.steps_per_epoch):
+            self.position.epoch_loss_sum, self.position.epoch_examples = 0.0, 0
+            for metric in self.engine.parts.metrics:
+                metric.reset_state()
+        elif self.restored:  # The callbacks have begun this epoch once already; undo the second.
+            self.variables.write(self.restored)
+            self._restore_callbacks()
+        self.restored = None
+
+    def _calls(self) -> Iterator[tuple[int, int, int]]:
+        """One epoch's calls, each of which ends by the next step at which something is due."""
+        config, per_epoch = self.config, self.engine.steps_per_epoch
+        periods = [per_epoch, config.validation.every_steps, config.checkpoint.every_steps]
+        while True:
+            step = self.position.step
+            ends = [
+                step + self._steps_per_call,
+                self.engine.total_steps,
+                *self.profiler.edges(step),
+            ]
+            ends += [(step // every + 1) * every for every in periods if every]
+            steps = 1 if self._watched else min(ends) - step
+            yield step % per_epoch, step % per_epoch + steps - 1, steps
+            if self._epoch_is_over:
+                return
+
+    def _train(self, steps: int) -> dict[str, float]:
+        position, start = self.position, time.monotonic()
+        self.profiler.at(position.step)
+        reports, waited = self.engine.train(position.step, steps)
+        seconds, examples_before = time.monotonic() - start, position.examples
+        for report in reports:
+            self._count(report)
+        self.pace.ran(steps, position.examples - examples_before, seconds, waited)
+        self.profiler.at(position.step)
+        while self.engine.notices:
+            self.link.send(self.engine.notices.pop(0))
+        speed = self.pace.examples_per_second
+        self.link.send(Progress(position.step, self._epoch, self._last_loss, speed))
+        if self._is_multiple(self.config.validation.every_steps):
+            self._score()
+        return self._running_metrics() if self._watched else {}
+
+    def _count(self, report: Report) -> None:
+        position, outcome = self.position, Outcome(int(report.outcome))
+        if outcome is Outcome.DIVERGED:
+            self.outputs.flush()
+            self.write_result("failed")
+            raise Diverged(
+                f"The loss or gradient is not finite at step {position.step + 1} (loss "
+                f"{report.loss:.4g}, gradient norm {report.gradient_norm:.4g}), and was not "
+                "applied. Lower optimizer.learning_rate, set optimizer.global_clipnorm, or look "
+                "for NaN in the data."
+            )
+        examples = self.engine.feed.order.examples_in(position.step)
+        position.step += 1
+        position.examples += examples
+        self._step_record: dict[str, Any] = {
+            "epoch": self._epoch,
+            "loss": None if outcome is Outcome.NO_TARGETS else report.loss,
+            "learning_rate": report.learning_rate,
+            "gradient_norm": report.gradient_norm,
+        }
+        if self.config.precision == "mixed_float16":
+            self._step_record["loss_scale"] = report.loss_scale
+        if outcome is Outcome.APPLIED:
+            position.epoch_loss_sum += report.loss * examples
+            position.epoch_examples += examples
+            self._last_loss = report.loss
+        else:
+            position.skipped_steps += 1
+            self._step_record["skipped"] = outcome.name.lower()
+            self._step_record["skipped_steps"] = position.skipped_steps
+        if self._is_multiple(self.config.log_every_steps) or outcome is not Outcome.APPLIED:
+            self.outputs.record(position.step, self._step_record)
+
+    def _running_metrics(self) -> dict[str, float]:
+        position = self.position
+        loss = position.epoch_loss_sum / (position.epoch_examples or float("nan"))
+        return {"loss": loss} | metric_results(self.engine.parts.metrics)
+
+    def _score(self) -> dict[str, float]:
+        """Report the epoch so far, and validate if that is due. Only once a step."""
+        position = self.position
+        if position.scored_step == position.step:
+            return self._scores
+        position.scored_step = position.step
+        every = self.config.validation.every_steps
+        validates = every is None or self._is_multiple(every) or self._is_over
+        with self.pace.paused():
+            self._scores = scores = self._running_metrics()
+            if validates:
+                with self.engine.weights_to_save():
+                    scores |= self.engine.validate()
+                    if self.judge.observe(scores, position):
+                        self.outputs.save_model(self.outputs.folder.best_model)
+        position.metrics |= scores
+        named = {"epoch_loss" if name == "loss" else name: value for name, value in scores.items()}
+        speed = {"examples_per_second": self.pace.examples_per_second}
+        self.outputs.record(position.step, self._step_record | named | speed)
+        scored = Scored(position.step, self._epoch, dict(scores))
+        self.link.send(scored)
+        if validates and not self._is_over:
+            pruned = self.engine.team.is_chief and self.link.should_prune(scored)
+            if any(self.engine.team.gather(pruned)):
+                position.stopped_early = "pruned by the search"
+        return scores
+
+    def _between_calls(self, epoch_has_ended: bool = False) -> None:
+        """Agree with the other workers on what comes next: any may stop, and the chief times."""
+        model, position = self.engine.model, self.position
+        votes = self.engine.team.gather(
+            {
+                "interrupt": self.link.stop_requested(),
+                "finish": bool(model.stop_training),
+                "checkpoint": self.pace.checkpoint_is_due,
+                "steps_per_call": self.pace.steps_per_call,
+            }
+        )
+        self._steps_per_call = votes[0]["steps_per_call"]
+        if any(vote["finish"] for vote in votes) and not self._is_over:
+            position.stopped_early = "stopped by a callback"
+        model.stop_training = self._is_over
+        if self._is_over and not epoch_has_ended:
+            return  # `fit` ends the epoch next, and that comes back here.
+
+        interrupted = any(vote["interrupt"] for vote in votes) and not self._is_over
+        every = self.config.checkpoint.every_steps
+        due = self._is_multiple(every) if every else votes[0]["checkpoint"]
+        if due or interrupted or self._is_over:
+            self._checkpoint()
+        else:
+            self.outputs.flush()
+        if interrupted:
+            raise Interrupted
+
+    def _checkpoint(self) -> None:
+        with self.pace.checkpointing():
+            self.position.callbacks = [callback_state(callback) for callback in self.callbacks]
+            small = self.variables.read_metrics() | {"position": self.position.to_array()}
+            self.outputs.checkpoint(
+                self.position.step, lambda: self.variables.read_weights() | small
+            )
+            self.write_result("running")

@@ -1,0 +1,47 @@
+"""What to try, and what to say, when memory runs out."""
+
+from gacli.config.batch import BatchPlan, counted
+from gacli.config.schema import Config
+from gacli.errors import OutOfMemory
+
+
+def model_too_large(config: Config) -> OutOfMemory:
+    return OutOfMemory(
+        f"Out of memory{_under(config)} before the first step: the data, weights and optimizer "
+        "do not fit, and no accum_steps can help. Give the run more memory or a smaller model."
+    )
+
+
+def step_too_large(config: Config, plan: BatchPlan, bytes_per_example: int) -> OutOfMemory:
+    """`bytes_per_example` adds up a forward pass's tensors, which is roughly the peak."""
+    size = plan.micro_batch_size
+    finer = plan.finer()
+    if finer is None:
+        smallest, remedy = "one example", ""
+        if size > 1:
+            smallest, remedy = f"one ghost group of {size}", "lower batch_norm.group_size, "
+        return OutOfMemory(
+            f"Out of memory{_under(config)}: even {smallest} does not fit. Give the run more "
+            f"memory, {remedy}or use a smaller model or smaller inputs."
+        )
+
+    def over_limit(split: BatchPlan) -> float:
+        return split.micro_batch_size * bytes_per_example / (config.memory_limit or float("inf"))
+
+    # A failed attempt costs ten seconds, for which the allocator waits. Skip a hopeless one.
+    attempt = (finer.finer() or finer) if over_limit(finer) > 3 else finer
+    advice = finer
+    while over_limit(advice) > 0.7 and (next_finer := advice.finer()):
+        advice = next_finer
+    wrapper = " with accumulation=model" if config.accumulation.name == "none" else ""
+    return OutOfMemory(
+        f"Out of memory{_under(config)} with micro-batches of {counted(size, 'example')}. "
+        f"Try accum_steps={advice.accum_steps} or accum_steps=auto{wrapper}; the weights will be "
+        "the same.",
+        attempt.accum_steps,
+    )
+
+
+def _under(config: Config) -> str:
+    limit = config.memory_limit
+    return f" (memory_limit={limit.human_readable(decimal=True)})" if limit else ""

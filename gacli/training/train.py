@@ -1,0 +1,143 @@
+"""One run, from the first device to `model.keras`."""
+
+from dataclasses import replace
+from typing import Literal
+
+import keras
+import tensorflow as tf
+
+from gacli.config.batch import counted, plan_batches
+from gacli.config.schema import Config
+from gacli.runs.events import Link, Notice, Started
+from gacli.runs.folder import RunFolder
+from gacli.strategies import connect
+from gacli.training import agreement, memory
+from gacli.training.assembly import assemble
+from gacli.training.checkpoints import Checkpoints, from_chief
+from gacli.training.engine import Engine
+from gacli.training.invariance import layout_warnings
+from gacli.training.judge import Judge
+from gacli.training.loop import Interrupted, Loop
+from gacli.training.outputs import Outputs
+from gacli.training.profiler import Profiler
+from gacli.training.state import Position, Variables, metric_results
+
+# Above this share of the time, the input pipeline is worth a word.
+STARVED = 0.2
+
+
+def train(
+    config: Config, folder: RunFolder, link: Link, *, accum_steps: int | None = None
+) -> Literal["finished", "interrupted"]:
+    """Start the folder's run, or continue it from its newest checkpoint.
+
+    `accum_steps` is the split to try under `accum_steps=auto`.
+    """
+    try:
+        loop = _prepare(_build(config, link, accum_steps), folder, link)
+    except tf.errors.ResourceExhaustedError as error:
+        raise memory.model_too_large(config) from error
+    engine = loop.engine
+    loop.write_result("running")
+    try:
+        loop.run()
+    except Interrupted:
+        loop.write_result("interrupted")
+        return "interrupted"
+    except tf.errors.ResourceExhaustedError as error:
+        per_example = engine.step.survey.bytes_per_example
+        raise memory.step_too_large(config, engine.plan, per_example) from error
+    finally:
+        loop.profiler.stop()
+    with engine.weights_to_save():
+        loop.outputs.save_model(folder.model)
+    for text in _closing_notices(loop):
+        link.send(Notice(text))
+    loop.write_result("finished")
+    return "finished"
+
+
+def _build(config: Config, link: Link, accum_steps: int | None) -> Engine:
+    team = connect(config)
+    config = agreement.resolve(config, team)
+    agreement.check_same_recipe(config, team)
+    plan = plan_batches(config, team.replicas)
+    if accum_steps is not None:
+        plan = replace(plan, accum_steps=accum_steps)
+
+    keras.utils.set_random_seed(config.seed)
+    keras.config.set_dtype_policy(config.precision)
+    if config.deterministic:
+        tf.config.experimental.enable_op_determinism()
+    with team.strategy.scope():
+        parts = assemble(config, announce=lambda text: link.send(Notice(text)))
+        engine = Engine(config, team, plan, parts)
+    agreement.check_same_inputs(engine)
+    return engine
+
+
+def _prepare(engine: Engine, folder: RunFolder, link: Link) -> Loop:
+    """Make the last checks, load the checkpoint, and only then touch the folder."""
+    config, team, parts = engine.config, engine.team, engine.parts
+    names = ["loss", *metric_results(parts.metrics)]
+    judge = Judge(config.validation, names, validates=parts.data.validation is not None)
+    traces = folder.tensorboard if team.is_chief else None
+    profiler = Profiler(config.profile.steps, engine.total_steps, traces)
+
+    notices: list[Notice] = []
+    variables = Variables(parts.model, engine.step.update, parts.metrics, team.strategy)
+    checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
+    restored = from_chief(team, checkpoints.read_newest(notices.append) if team.is_chief else None)
+    position = Position(data=agreement.fingerprints(parts.data))
+    if restored:
+        position = Position.from_array(restored["position"])
+        agreement.check_same_data(position.data, parts.data)
+        variables.write(restored)
+        notices.append(Notice(f"Resuming from step {position.step:,}."))
+    warnings = layout_warnings(config, parts.model, engine.step.survey, engine.plan.is_split)
+    position.split_invariant &= not warnings
+
+    sentence = f"{engine.plan.describe()}; {counted(engine.steps_per_epoch, 'step')} per epoch"
+    link.send(Started(sentence, position.step, engine.total_steps))
+    notices += [Notice(text) for text in (*parts.data.notices, *_batch_notices(engine))]
+    for notice in (*team.notices, *notices, *(Notice(text, warning=True) for text in warnings)):
+        link.send(notice)
+    return Loop(
+        engine=engine,
+        position=position,
+        variables=variables,
+        judge=judge,
+        outputs=Outputs(folder, engine, position),
+        profiler=profiler,
+        link=link,
+        restored=restored,
+    )
+
+
+def _batch_notices(engine: Engine) -> list[str]:
+    plan, size = engine.plan, engine.parts.data.train.size
+    notices = [plan.caveat()]
+    if size < plan.global_batch_size:
+        notices.append(
+            f"The training data has only {counted(size, 'example')}, fewer than global_batch_size="
+            f"{plan.global_batch_size}, so each epoch is one short step."
+        )
+    return [notice for notice in notices if notice]
+
+
+def _closing_notices(loop: Loop) -> list[str]:
+    position, waiting = loop.position, loop.pace.input_wait_share or 0
+    notices = []
+    if position.stopped_early:
+        notices.append(f"Stopped early at step {position.step:,}: {position.stopped_early}.")
+    if position.skipped_steps:
+        notices.append(
+            f"Skipped {counted(position.skipped_steps, 'step')}, for float16 overflow or for lack "
+            "of an unmasked target; metrics.jsonl says which."
+        )
+    if waiting > STARVED and loop.pace.figures()["training_seconds"] > 1:
+        notices.append(
+            f"Training waited for input {waiting:.0%} of the time. Set dataset.cache=true if the "
+            "data fits in memory, store smaller images, or give the run more CPU cores."
+        )
+    return notices
