@@ -9,3 +9,10 @@ defaults:
   - strategy: auto
   - _self_
   - experiment: null
+  - override hydra/launcher: gacli
+  - override hydra/sweeper: gacli
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+hydra:
+  output_subdir: null # a run's folder has config.yaml instead

@@ -32,10 +32,11 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message[0].upper()}{message[1:]}.{hint} See `{self.prog} --help`.")
 
 
-def parser(command: str) -> Parser:
+def parser(command: str, add_help: bool = True) -> Parser:
     return Parser(
         prog=f"gacli {command}",
         description=COMMANDS[command],
         formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=add_help,
         allow_abbrev=False,
     )

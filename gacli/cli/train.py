@@ -1,19 +1,126 @@
-"""`gacli train`."""
+"""`gacli train`, and the command line that `gacli search` shares with it."""
 
+import argparse
+from pathlib import Path
+from textwrap import indent
+
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from gacli.cli import show
 from gacli.cli.arguments import parser
-from gacli.config.compose import add_config_arguments, freeze
+from gacli.config.compose import add_config_arguments, check_keys, freeze
+from gacli.config.grid import listed_params
 from gacli.config.loader import Loader
-from gacli.config.overrides import from_shell
+from gacli.config.overrides import from_shell, key_of, refuse_sweep
+from gacli.errors import UserError
+from gacli.launch.layout import check_layout, may_have_gpus
+from gacli.launch.sweep import is_sweep
+from gacli.runs.sweep_folder import Command
+
+EPILOG = """
+examples:
+  gacli train strategy=mirrored accum_steps=8
+  gacli train model=cnn optimizer=sgd optimizer.momentum=0.9 epochs=3
+  gacli train -m accum_steps=1,4,8 optimizer=sgd,adam
+
+groups (`gacli ls` describes their options):
+{groups}
+
+keys, as your overrides leave them:
+{keys}"""
 
 
 def run(arguments: list[str]) -> int:
-    command = parser("train")
-    add_config_arguments(command)
-    given = command.parse_intermixed_args(arguments)
+    options = options_of("train")
+    options.add_argument("--multirun", "-m", action="store_true", help="a job per combination")
+    given = options.parse_intermixed_args(arguments)
     loader = Loader(given.config_dir, given.config_name)
-    config = freeze(loader.compose([from_shell(argument) for argument in given.overrides]))
+    composed = None if given.multirun else _compose_single(loader, given.overrides)
+    if composed is None:
+        return run_many(options, given, EPILOG)
+    if _print_config(options, given, loader, composed, EPILOG):
+        return 0
+
+    config = freeze(composed)
+    for key in map(key_of, given.overrides):
+        if key.startswith(("sweep.", "search.", "hydra/launcher", "hydra/sweeper")):
+            raise UserError(f"{key} does nothing in a single run. Add -m, or use `gacli search`.")
     config.check_files()
+    check_layout(config, None if may_have_gpus() else 0)
+    if config.run_dir and is_sweep(config.run_dir):
+        raise UserError(f"{config.run_dir} holds a sweep. Choose another run_dir.")
+    if composed.hydra.mode is None:
+        listed = {*map(key_of, listed_params(composed))} - {*map(key_of, given.overrides)}
+        if listed:
+            print(f"This is one run. Add -m to sweep {', '.join(sorted(listed))} as configured.")
+    if given.dry_run:
+        print(show.plan(config, composed))
+        return 0
 
     from gacli.launch.run import run_in_terminal
 
     return run_in_terminal(config)
+
+
+def options_of(command: str) -> argparse.ArgumentParser:
+    options = parser(command, add_help=False)
+    add_config_arguments(options)
+    options.add_argument("--help", "-h", action="store_true", help="show this, and every key")
+    options.add_argument("--dry-run", action="store_true", help="check, and print the plan")
+    options.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print the config")
+    options.add_argument("--package", "-p", metavar="KEY", help="with --cfg: only this part")
+    options.add_argument("--resolve", action="store_true", help="with --cfg: follow each ${...}")
+    return options
+
+
+def run_many(options: argparse.ArgumentParser, given: argparse.Namespace, epilog: str) -> int:
+    from gacli.launch.sweep.plan import Plan
+
+    plan = Plan(
+        Command(
+            working_dir=str(Path.cwd()),
+            config_dir=given.config_dir and str(given.config_dir),
+            config_name=given.config_name,
+            overrides=[from_shell(argument, sweeping=True) for argument in given.overrides],
+        )
+    )
+    if _print_config(options, given, plan.loader, plan.master, epilog):
+        return 0
+    if given.dry_run:
+        print(show.jobs(plan))
+        return 0
+
+    from gacli.launch.sweep.run import start
+
+    return start(plan)
+
+
+def _compose_single(loader: Loader, arguments: list[str]) -> DictConfig | None:
+    """None if the config asks for a sweep by itself, with `hydra.mode: MULTIRUN`."""
+    overrides = [from_shell(argument) for argument in arguments]
+    composed = loader.compose(overrides, RunMode.MULTIRUN)
+    if composed.hydra.mode is RunMode.MULTIRUN:
+        return None
+    for line in overrides:
+        refuse_sweep(line)
+    return composed
+
+
+def _print_config(
+    options: argparse.ArgumentParser,
+    given: argparse.Namespace,
+    loader: Loader,
+    composed: DictConfig,
+    epilog: str,
+) -> bool:
+    """Answer `--help` or `--cfg`, if either was given."""
+    if given.help:
+        keys = indent(show.composed_config(composed, "job", None, False), "  ")
+        print(options.format_help() + epilog.format(groups=show.groups(loader), keys=keys), end="")
+    elif given.cfg:
+        check_keys(composed)
+        print(show.composed_config(composed, given.cfg, given.package, given.resolve), end="")
+    elif given.package or given.resolve:
+        raise UserError("--package and --resolve shape what --cfg prints. Add --cfg job.")
+    return bool(given.help or given.cfg)

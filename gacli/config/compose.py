@@ -1,9 +1,9 @@
 """From a command line to a frozen `Config`. No `DictConfig` leaves this package but for Hydra."""
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import MISSING, DictConfig, OmegaConf
@@ -13,13 +13,18 @@ from pydantic import ValidationError
 from gacli.config.explain import explain
 from gacli.config.loader import Loader
 from gacli.config.overrides import from_shell
-from gacli.config.schema import Config
-from gacli.config.section import is_provided
+from gacli.config.schema import Config, ValidationConfig
+from gacli.config.section import Section, is_provided
+from gacli.config.sweeps import SearchConfig, SweepConfig
 from gacli.errors import UserError
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="a key or a group")
+    add_folder_arguments(parser)
+
+
+def add_folder_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config-dir",
         "-cd",
@@ -43,13 +48,13 @@ def compose(arguments: Sequence[str]) -> Config:
     return freeze(loader.compose([from_shell(argument) for argument in given.overrides]))
 
 
-def resolve(composed: DictConfig) -> dict[str, Any]:
+def resolve(composed: DictConfig, only: Iterable[str] | None = None) -> dict[str, Any]:
     """The job's keys as plain values, with interpolations followed."""
     if "hydra" in composed:
         HydraConfig.instance().cfg = composed  # for `${hydra:...}`
     try:
         keys: dict[str, Any] = {}
-        for key in map(str, composed):
+        for key in map(str, only or composed):
             if key != "hydra":
                 value = MISSING if OmegaConf.is_missing(composed, key) else composed[key]
                 nested = OmegaConf.is_config(value)
@@ -62,17 +67,46 @@ def resolve(composed: DictConfig) -> dict[str, Any]:
 
 
 def freeze(composed: DictConfig) -> Config:
-    return validate(resolve(composed))
-
-
-def validate(keys: dict[str, Any]) -> Config:
-    keys = _without_missing(keys)
+    keys = _without_missing(resolve(composed))
     if keys.get("import_dir") is None and not all(map(is_provided, _targets(keys))):
         keys["import_dir"] = str(Path.cwd())
     folder = keys.get("import_dir")
     context = {"import_dir": folder and Path(str(folder)).expanduser().absolute()}
     try:
         return Config.model_validate(keys, context=context)
+    except ValidationError as error:
+        raise UserError(explain(error, Config, keys)) from error
+
+
+def check_keys(composed: DictConfig) -> None:
+    """Refuse what is wrong, but not what is yet to be given: `--cfg` shows that as `???`."""
+    try:
+        freeze(composed)
+    except UserError as error:
+        cause = error.__cause__
+        details = cause.errors() if isinstance(cause, ValidationError) else []
+        # A whole section is the input of a check between its keys.
+        if not details or any(
+            each["type"] == "extra_forbidden" or not isinstance(each["input"], dict)
+            for each in details
+        ):
+            raise
+
+
+class SweepSettings(Section):
+    """The keys that a sweep needs from a config whose swept keys have no values yet."""
+
+    run_dir: Path | None
+    resume: Literal["never", "auto"]
+    sweep: SweepConfig
+    search: SearchConfig
+    validation: ValidationConfig
+
+
+def freeze_settings(master: DictConfig) -> SweepSettings:
+    keys = resolve(master, only=SweepSettings.model_fields)
+    try:
+        return SweepSettings.model_validate(keys)
     except ValidationError as error:
         raise UserError(explain(error, Config, keys)) from error
 

@@ -19,13 +19,15 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from gacli.config.extras import missing_extra
 from gacli.config.keys import is_section
-from gacli.config.overrides import key_of, literal, parse
+from gacli.config.overrides import key_of, parse, refuse_sweep
 from gacli.config.schema import TARGETED, Config, schema_of
 from gacli.config.sources import BUILT_IN, GROUPS, SUFFIXES, Repository, find_file, read_mapping
 from gacli.errors import UserError, did_you_mean
 
 SPLIT_KEYS = {"accum_steps", "micro_batch_size"}
+HYDRAS_FOLDERS = [f"{top}/${{now:%Y-%m-%d}}/${{now:%H-%M-%S}}" for top in ("outputs", "multirun")]
 
 
 class Loader(ConfigLoaderImpl):
@@ -83,18 +85,16 @@ class Loader(ConfigLoaderImpl):
             raise UserError("A config includes itself. Mend its defaults list.") from error
         # Sweepers and launchers read these back, and expect what the user wrote.
         task = [line for line in overrides if not parse(line).is_hydra_override()]
-        config.hydra.overrides.task = [literal(line) for line in task]
+        config.hydra.overrides.task = task
         with open_dict(config):
             _fill_defaults(config, Config)
+            _honour_hydra_keys(config)
         return config
 
     def _for_hydra(self, line: str, mode: RunMode) -> str:
         override, key = parse(line), key_of(line)
-        if override.is_sweep_override() and mode is RunMode.RUN:
-            raise UserError(
-                f"{line} gives several values. Add -m to run a job for each, write a list as "
-                f"[a,b], or put text in quotes: \"{key}='a,b'\"."
-            )
+        if mode is RunMode.RUN:
+            refuse_sweep(line)
         if override.is_delete() or override.is_hydra_override() or override.package:
             return line
         if key in GROUPS and not line.partition("=")[2].startswith("{"):
@@ -111,7 +111,7 @@ class Loader(ConfigLoaderImpl):
             if saved_split and self._overridden & SPLIT_KEYS:
                 replaced |= SPLIT_KEYS
             kept = {key: value for key, value in self._overlay.items() if key not in replaced}
-            loaded.config = OmegaConf.create(kept)
+            loaded.config.merge_with(kept)
         return loaded
 
 
@@ -149,6 +149,21 @@ def _replaced_options(config: DictConfig) -> list[str]:
     return replaced
 
 
+def _honour_hydra_keys(config: DictConfig) -> None:
+    """gacli makes its own folders and processes, so Hydra's keys for them would do nothing."""
+    hydra = OmegaConf.to_container(config.hydra)
+    assert isinstance(hydra, dict)
+    for folder in (hydra["run"]["dir"], hydra["sweep"]["dir"]):
+        if folder not in HYDRAS_FOLDERS and dict(config.items_ex(False))["run_dir"] is None:
+            config.run_dir = folder
+    if hydra["job"]["chdir"]:
+        raise UserError("gacli stays in the working folder. Remove hydra.job.chdir.")
+    if hydra["sweep"]["subdir"] != "${hydra.job.num}":
+        raise UserError("A job's folder is named by its number. Remove hydra.sweep.subdir.")
+    if hydra["job"]["env_set"]:
+        raise UserError("Jobs inherit gacli's environment. Set it there, not in hydra.job.")
+
+
 def _fill_defaults(node: DictConfig, schema: type[BaseModel], base: Any = None) -> None:
     """Add the keys that are left at their defaults, so that interpolations can name them."""
     given = dict(node.items_ex(resolve=False))
@@ -174,7 +189,7 @@ def _describe(error: HydraException) -> str:
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
         if group == "hydra/launcher" and option.startswith("submitit") and not _has_submitit(error):
-            return f"{group}={option} needs an extra. In gacli's folder: pip install '.[slurm]'"
+            return missing_extra(f"{group}={option}", "slurm")
         if error.options:
             return (
                 f"{group} has no option '{option}'.{did_you_mean(option, error.options)} "

@@ -36,6 +36,14 @@ def literal(text: str) -> str:
     return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", text)
 
 
+def value_text(override: str) -> str:
+    """An override's value as a person would read it, without Hydra's quotes and escapes."""
+    value = parse(override).value()
+    if not isinstance(value, str):
+        return override.partition("=")[2]
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", value)
+
+
 def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
@@ -52,7 +60,7 @@ def from_shell(argument: str, sweeping: bool = False) -> str:
         # In a sweep, commas separate values, unless the whole names a file or the sweep's folder.
         whole = not sweeping or key_of(key) == "run_dir" or os.path.lexists(value)
         if whole or not _FUNCTION.fullmatch(value):
-            items = [value] if whole else [item[0] for item in _ITEM.finditer(value)]
+            items = [value] if whole else _items(value)
             return f"{key}={','.join(map(_as_text, items))}"
     try:
         parse(argument)
@@ -62,20 +70,47 @@ def from_shell(argument: str, sweeping: bool = False) -> str:
                 f"Cannot read '{argument}': {str(error).splitlines()[-1] or 'bad syntax'}. Lists "
                 "are written [a,b], mappings {a:1}, and text inside either goes in quotes."
             ) from error
-        items = [item[0] for item in _ITEM.finditer(value)] if sweeping else [value]
+        items = _items(value) if sweeping else [value]
         return f"{key}={','.join(map(_as_text, items))}"
     return argument
 
 
+def to_shell(override: str) -> str:
+    """The plainest argument that `from_shell` turns back into this override."""
+    plain = f"{override.partition('=')[0]}={value_text(override)}"
+    return plain if _takes_text(key_of(plain), "") and from_shell(plain) == override else override
+
+
+def with_absolute_path(override: str) -> str:
+    """Make an override mean the same in any working folder."""
+    key, value = key_of(override), parse(override).value()
+    if Path not in _kinds(key) or not isinstance(value, str) or "${" in value:
+        return override
+    return f"{key}={quoted(literal(str(Path(value).expanduser().absolute())))}"
+
+
+def refuse_sweep(override: str) -> None:
+    if parse(override).is_sweep_override():
+        raise UserError(
+            f"{override} gives several values. Add -m to run a job for each, write a list as "
+            f"[a,b], or put text in quotes: \"{key_of(override)}='a,b'\"."
+        )
+
+
+def _kinds(key: str) -> set[Any]:
+    fields = known_keys().get(key, [])
+    return {get_origin(each) or each for field in fields for each in members(field.annotation)}
+
+
 def _takes_text(key: str, value: str) -> bool:
-    kinds: set[Any] = {
-        get_origin(member) or member
-        for field in known_keys().get(key, [])
-        for member in members(field.annotation)
-    }
+    kinds = _kinds(key)
     if kinds & {tuple, list, dict} and value.startswith(("[", "{")):
         return False
     return bool(kinds & {str, Path}) and not kinds & {int, float, bool}
+
+
+def _items(value: str) -> list[str]:
+    return [item[0] for item in _ITEM.finditer(value)] or [value]
 
 
 def _as_text(value: str) -> str:

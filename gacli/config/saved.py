@@ -8,16 +8,16 @@ from gacli.config.compose import freeze
 from gacli.config.loader import Loader
 from gacli.config.overrides import from_shell, literal
 from gacli.config.schema import Config
+from gacli.config.sweeps import is_about_the_sweep
 from gacli.config.yaml_file import dump_yaml
 from gacli.errors import UserError
 from gacli.runs.folder import replacing
 
-# These say where and how one invocation ran. Without them, a copy repeats in a folder of its own.
-NOT_SAVED = {"run_dir", "resume", "sweep", "search"}
-
 
 def write_config(config: Config, path: Path) -> None:
-    keys = config.model_dump(mode="json", exclude=NOT_SAVED)
+    """Leaves out `run_dir` and its like, so that the file repeats the run in a new folder."""
+    left_out = set(filter(is_about_the_sweep, Config.model_fields))
+    keys = config.model_dump(mode="json", exclude=left_out)
     with replacing(path) as scratch:
         scratch.write_text(dump_yaml(_escaped(keys)), "utf-8")
 

@@ -7,11 +7,17 @@ from pydantic import Field
 from gacli.config.section import Count, Section
 
 MAX_JOBS = 10_000
+SEARCH_SWEEPER = "gacli_search"
+
+
+def is_about_the_sweep(key: str) -> bool:
+    """Whether a key says where and how a command runs its jobs, and so is no part of a job."""
+    return key.partition(".")[0] in ("run_dir", "resume", "sweep", "search")
 
 
 class SweepConfig(Section):
-    parallel: Count = 1
-    """Jobs that run at once. They share out the CPU threads and the GPUs."""
+    parallel: Count | None = None
+    """Jobs that run at once, sharing the cores and GPUs. By default 1; a sweep on Slurm, 256."""
     fail_fast: bool = False
     """Stop at the first job that fails."""
     metric: str | None = None

@@ -1,0 +1,84 @@
+"""What `train` and `search` print in place of training: `--help`, `--cfg` and `--dry-run`."""
+
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from gacli.config.batch import counted, plan_batches
+from gacli.config.compose import resolve
+from gacli.config.loader import Loader
+from gacli.config.schema import DEFAULT_EPOCHS, Config
+from gacli.config.sources import GROUPS
+from gacli.config.yaml_file import dump_yaml
+from gacli.errors import UserError
+from gacli.launch.layout import expected_replicas, visible_gpus
+from gacli.runs.claim import outputs_root
+
+if TYPE_CHECKING:
+    from gacli.launch.sweep.plan import Plan
+
+
+def groups(loader: Loader) -> str:
+    return "\n".join(
+        f"  {group + '=':<14}{', '.join(loader.get_group_options(group))}" for group in GROUPS
+    )
+
+
+def composed_config(composed: DictConfig, part: str, package: str | None, resolved: bool) -> str:
+    keys: Any = OmegaConf.to_container(composed, enum_to_str=True)
+    hydra = {"hydra": keys.pop("hydra")}
+    del hydra["hydra"]["help"], hydra["hydra"]["hydra_help"]
+    if resolved:
+        keys = resolve(composed)
+    shown = {"job": keys, "hydra": hydra, "all": hydra | keys}[part]
+    if package in (None, "_global_"):
+        return dump_yaml(shown)
+    for name in str(package).split("."):
+        if not isinstance(shown, dict) or name not in shown:
+            raise UserError(f"--package {package}: the config has no such key.")
+        shown = shown[name]
+    return f"# @package {package}\n{dump_yaml(shown)}" if isinstance(shown, dict) else f"{shown}\n"
+
+
+def jobs(sweep: "Plan") -> str:
+    goal = f"ranked by {sweep.goal.metric} ({sweep.goal.direction})"
+    if sweep.is_search:
+        from gacli.launch.sweep.space import Space
+
+        space, search = Space(sweep), sweep.settings.search
+        space.check()
+        pruning = "with" if search.prune else "without"
+        head = f"{counted(space.budget, 'trial')} by {search.sampler}, {pruning} early stopping"
+        return "\n".join([f"{head}, {goal}:", *(f"  {each.input_line}" for each in sweep.swept)])
+    lines = [f"{n:>4}  {sweep.describe(job)}" for n, (job, _) in enumerate(sweep.jobs())]
+    return "\n".join([f"{counted(len(lines), 'job')}, {goal}:", *lines])
+
+
+def plan(config: Config, composed: DictConfig) -> str:
+    def chosen(group: str) -> str:
+        """The group's option, and the keys that differ from the schema's defaults."""
+        section = getattr(config, group)
+        keys = section.model_dump(mode="json", exclude_defaults=True)
+        name = keys.pop("_target_", None) or keys.pop("name", None) or section.name
+        if "_target_" in section.model_dump():
+            name = composed.hydra.runtime.choices.get(group) or name
+        return " ".join([name, *(f"{key}={value}" for key, value in keys.items())])
+
+    replicas = expected_replicas(config, len(visible_gpus()))
+    batches = plan_batches(config, replicas) if replicas else None
+    if batches is None:
+        step = "The replicas, and so the micro-batches, are counted when the run starts."
+    else:
+        finer = ", or finer if memory runs out" * (config.accum_steps == "auto")
+        step = " ".join(filter(None, [f"{batches.describe()}{finer}.", batches.caveat()]))
+    epochs = config.epochs or (None if config.max_steps else DEFAULT_EPOCHS)
+    limits = [counted(n, unit) for n, unit in ((epochs, "epoch"), (config.max_steps, "step")) if n]
+    rows = {
+        **{group: chosen(group) for group in GROUPS if group != "experiment"},
+        "step": step,
+        "length": " or ".join(limits) + ", whichever ends first" * (len(limits) > 1),
+        "precision": config.precision,
+        "seed": config.seed,
+        "folder": config.run_dir or f"a new one under {outputs_root()}/",
+    }
+    return "\n".join(f"{name:<14}{text}" for name, text in rows.items())

@@ -1,0 +1,104 @@
+"""All that can be known, and checked, before a sweep has a folder."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from gacli.config.cluster_sources import find_peers
+from gacli.config.compose import freeze_settings
+from gacli.config.direction import direction_of
+from gacli.config.grid import JobComposer, combinations, count_jobs, sweep_overrides
+from gacli.config.loader import Loader
+from gacli.config.overrides import key_of, literal, quoted, value_text
+from gacli.config.schema import Config
+from gacli.config.sweeps import SEARCH_SWEEPER
+from gacli.errors import UserError
+from gacli.launch.layout import check_batches, check_layout, visible_gpus
+from gacli.launch.sweep.slots import Slots, usable_cores
+from gacli.runs.ranking import Goal
+from gacli.runs.sweep_folder import Command
+
+
+class Plan:
+    def __init__(self, command: Command) -> None:
+        self.command = command
+        config_dir = Path(command.config_dir) if command.config_dir else None
+        self.loader = Loader(config_dir, command.config_name)
+        changed = set(map(key_of, command.changes))
+        kept = [line for line in command.overrides if key_of(line) not in changed]
+        self._lines = [*kept, *command.changes]
+        self.master = self.loader.compose(self._lines, RunMode.MULTIRUN)
+        self.settings = freeze_settings(self.master)
+        self.overrides = sweep_overrides(self.loader, self.master)
+        self.swept = [each for each in self.overrides if each.is_sweep_override()]
+        self.fixed_keys = {
+            key_of(each.get_key_element()) for each in self.overrides if each not in self.swept
+        }
+
+        choices = self.master.hydra.runtime.choices
+        self.sweeper, self.launcher = choices["hydra/sweeper"], choices["hydra/launcher"]
+        self.is_search = self.sweeper == SEARCH_SWEEPER
+        self.goal = self._goal()
+        self._composer = JobComposer(self.loader, self.master)
+        if self.sweeper == "basic":
+            count_jobs(self.overrides)
+        if not self.is_search and any(key_of(line).startswith("search.") for line in self._lines):
+            raise UserError("The search.* keys are for `gacli search`; a sweep runs every job.")
+
+    @cached_property
+    def slots(self) -> Slots:
+        return Slots(self.settings.sweep.parallel or 1, visible_gpus(), usable_cores())
+
+    def master_in(self, folder: Path) -> DictConfig:
+        """The config for Hydra's plug-ins, which find each job's folder by `hydra.sweep.dir`."""
+        lines = [*self._lines, f"hydra.sweep.dir={quoted(literal(str(folder)))}"]
+        return self.loader.compose(lines, RunMode.MULTIRUN)
+
+    def jobs(self) -> list[tuple[list[str], Config]]:
+        """Every combination's overrides and checked config."""
+        return [
+            (lines, self.check(lines, f"Job {number}"))
+            for number, lines in enumerate(combinations(self.overrides))
+        ]
+
+    def check(self, lines: Sequence[str], name: str) -> Config:
+        try:
+            config = self._composer.compose(lines)
+            config.check_files()
+            if self.launcher == "gacli":
+                _refuse_peers(config)
+                check_layout(config, self.slots.gpus_wanted(config.strategy))
+            else:
+                check_batches(config, replicas=None)  # They are another host's.
+            return config
+        except UserError as error:
+            swept = self.describe(lines)
+            raise UserError(f"{name} ({swept}): {error}" if swept else str(error)) from error
+
+    def describe(self, lines: Sequence[str]) -> str:
+        swept = (line for line in lines if key_of(line) not in self.fixed_keys)
+        return " ".join(f"{key_of(line)}={value_text(line)}" for line in swept)
+
+    def _goal(self) -> Goal:
+        settings = self.settings
+        sections = (settings.search, settings.sweep) if self.is_search else (settings.sweep,)
+        metric = next((each.metric for each in sections if each.metric), None)
+        directions = [each.direction for each in sections]
+        if metric in (None, settings.validation.metric):
+            metric = settings.validation.metric
+            directions.append(settings.validation.direction)
+        assert metric
+        direction = next((each for each in directions if each != "auto"), "auto")
+        section = "search" if self.is_search else "sweep"
+        return Goal(metric, direction_of(metric, direction, f"{section}.direction"))
+
+
+def _refuse_peers(config: Config) -> None:
+    if cluster := find_peers(config.strategy):
+        raise UserError(
+            f"{cluster.source} starts this command on every worker, and a sweep must start once. "
+            "Run it outside the cluster, with hydra/launcher=submitit_slurm or a resource spec."
+        )

@@ -1,0 +1,85 @@
+"""A sweep's jobs in order of merit, by job and over seeds."""
+
+import csv
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from gacli.runs.cells import as_text
+from gacli.runs.folder import replacing
+from gacli.runs.sweep_folder import Standing, SweepJob
+
+
+@dataclass(frozen=True)
+class Goal:
+    metric: str
+    direction: Literal["min", "max"]
+
+    def cost(self, value: float | None) -> tuple[bool, float]:
+        """Sorts the best first, and a missing or non-finite value last."""
+        return value is None, (value or 0) * (1 if self.direction == "min" else -1)
+
+
+@dataclass(frozen=True)
+class Row:
+    job: SweepJob
+    standing: Standing
+    settings: Mapping[str, str]
+    """The swept keys."""
+
+    def score(self, goal: Goal) -> float | None:
+        """Only a job that ran to its end can win."""
+        return self.standing.value(goal.metric) if self.standing.status == "finished" else None
+
+
+@dataclass(frozen=True)
+class OverSeeds:
+    settings: Mapping[str, str]
+    scores: Sequence[float]
+    seeds: int
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.scores) if self.scores else None
+
+    @property
+    def spread(self) -> float | None:
+        return statistics.stdev(self.scores) if len(self.scores) > 1 else None
+
+
+def rank(rows: Sequence[Row], goal: Goal) -> list[Row]:
+    def merit(row: Row) -> tuple:
+        return goal.cost(row.score(goal)), goal.cost(row.standing.value(goal.metric))
+
+    return sorted(rows, key=merit)
+
+
+def over_seeds(rows: Sequence[Row], goal: Goal) -> list[OverSeeds]:
+    """Settings that failed on any seed come last: their mean counts only the lucky ones."""
+    scores: dict[tuple[tuple[str, str], ...], list[float | None]] = {}
+    for row in rows:
+        others = tuple(item for item in row.settings.items() if item[0] != "seed")
+        scores.setdefault(others, []).append(row.score(goal))
+    groups = [
+        OverSeeds(dict(others), [score for score in found if score is not None], len(found))
+        for others, found in scores.items()
+    ]
+    return sorted(groups, key=lambda each: (len(each.scores) < each.seeds, goal.cost(each.mean)))
+
+
+def write_summary(rows: Sequence[Row], path: Path) -> None:
+    keys = list(dict.fromkeys(key for row in rows for key in row.settings))
+    metrics = list(dict.fromkeys(name for row in rows for name in row.standing.metrics))
+    with (
+        replacing(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="replace", newline="") as file,
+    ):
+        table = csv.writer(file)
+        table.writerow(map(as_text, ["job", "status", *keys, *metrics, "steps", "error"]))
+        for row in rows:
+            standing = row.standing
+            cells = [*map(row.settings.get, keys), *map(standing.value, metrics)]
+            ending = [standing.steps, standing.cause]
+            table.writerow(map(as_text, [row.job.number, standing.status, *cells, *ending]))
