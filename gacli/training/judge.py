@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 
-from gacli.config.direction import infer_direction
+from gacli.config.direction import direction_of
 from gacli.config.schema import ValidationConfig
 from gacli.errors import UserError, did_you_mean
 from gacli.training.state import Position
@@ -28,14 +28,7 @@ class Judge:
                 f"validation.metric={config.metric} is not one of this run's metrics: "
                 f"{', '.join(known)}.{did_you_mean(config.metric, known)}"
             )
-        direction = (
-            infer_direction(config.metric) if config.direction == "auto" else config.direction
-        )
-        if direction is None:
-            raise UserError(
-                f"Cannot tell whether a higher or a lower {config.metric} is better. "
-                "Set validation.direction to max or min."
-            )
+        direction = direction_of(config.metric, config.direction, "validation.direction")
         self._sign = 1 if direction == "max" else -1
 
     def observe(self, metrics: Mapping[str, float], position: Position) -> bool:
