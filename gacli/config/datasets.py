@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from gacli.config.section import Count, Rate, Section, Target
 from gacli.errors import UserError, did_you_mean
@@ -18,6 +18,14 @@ def _refuse_urls(path: Any) -> Any:
 def _as_text(name: Any) -> Any:
     """YAML reads a column called 2024 as a number."""
     return str(name) if type(name) is int else name
+
+
+def _require_known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("It is not a text encoding. Examples: latin-1, shift-jis.") from None
+    return name
 
 
 Location = Annotated[Path, BeforeValidator(_refuse_urls)]
@@ -125,7 +133,7 @@ class RecordFileConfig(DatasetConfig):
     """The file to train on."""
     validation_path: Location | None = None
     """A second file of the same form, to validate on."""
-    encoding: str | None = None
+    encoding: Annotated[str, AfterValidator(_require_known_encoding)] | None = None
     """The text encoding, where it is not UTF-8, UTF-16 or Windows-1252."""
 
     @model_validator(mode="after")

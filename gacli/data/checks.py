@@ -72,6 +72,15 @@ def require_same_shapes(info: DataInfo, saved: DataInfo | None) -> None:
             f"The data has {form.format(*found)}, but the run was trained on "
             f"{form.format(*wanted)}."
         )
+    require_known_tokens(info.vocabulary_size, saved)
+
+
+def require_known_tokens(vocabulary_size: int | None, saved: DataInfo) -> None:
+    if vocabulary_size and saved.vocabulary_size and vocabulary_size > saved.vocabulary_size:
+        raise UserError(
+            f"The data has the token {vocabulary_size - 1}, but the run was trained on tokens "
+            f"0 to {saved.vocabulary_size - 1}."
+        )
 
 
 def _require_numbers(values: np.ndarray, name: str) -> None:

@@ -1,6 +1,7 @@
 """Decode images of any common format and size into uint8 arrays of one shape."""
 
 import io
+import os
 import warnings
 from collections.abc import Sequence
 
@@ -14,6 +15,8 @@ from gacli.errors import UserError
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF")
 MAX_PIXELS = 150_000_000
 LARGEST_DEFAULT_SIDE = 224
+# Pillow lets go of the interpreter lock while it decodes and resizes.
+THREADS = min(8, os.cpu_count() or 1)
 
 Shape = tuple[int, int, int]
 
@@ -54,7 +57,7 @@ def typical_shape(shapes: np.ndarray) -> Shape:
 
 def choose_shape(config: ImagesConfig, natural: Shape, saved: DataInfo | None) -> Shape:
     if saved:
-        natural = saved_shape(saved)
+        natural = _saved_shape(saved)
     size = config.image_size or natural[:2]
     height, width = (size, size) if isinstance(size, int) else size
     if height * width > MAX_PIXELS:
@@ -62,7 +65,11 @@ def choose_shape(config: ImagesConfig, natural: Shape, saved: DataInfo | None) -
     return height, width, config.channels or natural[2]
 
 
-def saved_shape(saved: DataInfo) -> Shape:
+def resizing_notice(shape: Shape) -> str:
+    return f"Resizing images to {shape[0]} × {shape[1]}; dataset.image_size changes that."
+
+
+def _saved_shape(saved: DataInfo) -> Shape:
     if len(saved.input_shape) != 3:
         raise UserError(f"The run was trained on inputs of shape {saved.input_shape}, not images.")
     height, width, channels = saved.input_shape
@@ -94,7 +101,7 @@ def _fit(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
     height, width, channels = shape
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these to white
         values = np.nan_to_num(np.asarray(image, np.float32))
-        values = values * 255 if image.mode == "F" else values / 257
+        values *= 255 if image.mode == "F" else 1 / 257
         image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

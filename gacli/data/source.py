@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Protocol, Self
 
+import numpy as np
 import tensorflow as tf
 
 # Inputs, targets, and sample weights or None. Inputs and targets may be nested.
@@ -95,7 +96,7 @@ class Tokenizer(Protocol):
     @property
     def end_id(self) -> int | None: ...
 
-    def encode(self, text: str) -> Sequence[int]:
+    def encode(self, text: str) -> Sequence[int] | np.ndarray:
         """Return the text's tokens, without the start and end tokens."""
 
     def decode(self, ids: Sequence[int]) -> str: ...

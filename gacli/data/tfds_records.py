@@ -28,9 +28,10 @@ def find_ranges(builder: Any, split: str, key: str) -> list[Any]:
     try:
         ranges = [run for run in splits[split].file_instructions if run.take]
     except (AssertionError, KeyError, ValueError) as error:
+        sizes = ", ".join(f"{name} ({splits[name].num_examples:,} examples)" for name in splits)
         raise UserError(
-            f"dataset.{key}: '{split}' is not a split of {builder.name}, which has "
-            f"{', '.join(splits)}.{did_you_mean(split, splits)} "
+            f"dataset.{key}: '{split}' does not lie in {builder.name}, which has "
+            f"{sizes}.{did_you_mean(split, splits)} "
             "A slice looks like train[:512] or train[10%:90%]."
         ) from error
     if not ranges:

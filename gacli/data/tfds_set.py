@@ -1,6 +1,5 @@
 """`dataset=tfds`, the named sets that build on it, and the bundled one."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import tensorflow_datasets as tfds
 
 from gacli.config.datasets import SlicedImagesConfig, TfdsConfig
 from gacli.data import checks, images, tokens
-from gacli.data.holdout import Part, Parts, divide
+from gacli.data.holdout import VALIDATION_NAMES, Part, Parts, divide
 from gacli.data.source import IGNORED_LABEL, Data, DataInfo, Examples, Request, Split
 from gacli.data.splits import chunks, from_reader
 from gacli.data.tfds_catalogue import builder_in_folder, prepared_builder
@@ -19,7 +18,6 @@ from gacli.data.tfds_records import ReadRecords, find_ranges, open_records, over
 from gacli.errors import UserError
 
 BUNDLED = Path(__file__).parent / "fashion_mnist_small"
-VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "test")
 
 
 def open_bundled(config: SlicedImagesConfig, request: Request) -> Data:
@@ -81,7 +79,7 @@ def _open_splits(
                 f"'{config.train_split}'. Use slices that meet, like train[:90%] and train[90%:]."
             )
         return train, open_records(builder, split, ranges)
-    for split in VALIDATION_SPLITS:
+    for split in VALIDATION_NAMES:
         if split in builder.info.splits and builder.info.splits[split].num_examples:
             ranges = find_ranges(builder, split, "validation_split")
             if not overlap(train_ranges, ranges):
@@ -135,10 +133,10 @@ def _serve_arrays(
         if varying := not (height and width):
             found = [images.inspect(raw) for raw in inputs.strings(_sample(parts.train))]
             natural = (*images.typical_shape(np.array(found))[:2], natural[2])
-            threads = os.cpu_count() or 1
+            threads = images.THREADS
         shape = images.choose_shape(config, natural, request.saved)
         if varying and not config.image_size:
-            notices += (f"Resizing images to {shape[0]} × {shape[1]}; see dataset.image_size.",)
+            notices += (images.resizing_notice(shape),)
 
     def decode(records: list[Any]) -> np.ndarray:
         if shape:

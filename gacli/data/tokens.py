@@ -1,5 +1,6 @@
 """Turn texts of any length into padded rows of tokens."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -23,8 +24,8 @@ class ByteTokenizer:
     pad_id = 0
     start_id = end_id = 257
 
-    def encode(self, text: str) -> list[int]:
-        return [byte + 1 for byte in text.encode(errors="replace")]
+    def encode(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(errors="replace"), np.uint8).astype(np.int32) + 1
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(int(token) - 1 for token in ids if 1 <= token <= 256).decode(errors="replace")
@@ -33,7 +34,7 @@ class ByteTokenizer:
 def encode_prompt(text: str, tokenizer: Tokenizer) -> list[int]:
     """Return the tokens of a text that is yet to be continued."""
     start = [] if tokenizer.start_id is None else [tokenizer.start_id]
-    return [*start, *tokenizer.encode(text)]
+    return [*start, *map(int, tokenizer.encode(text))]
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,15 @@ class Sequencer:
     tokenizer: Tokenizer
     length: int
 
-    def encode(self, text: str) -> list[int]:
-        end = [] if self.tokenizer.end_id is None else [self.tokenizer.end_id]
-        return encode_prompt(text, self.tokenizer) + end
+    def encode(self, text: str) -> np.ndarray:
+        start, end = (
+            [] if id is None else [id] for id in (self.tokenizer.start_id, self.tokenizer.end_id)
+        )
+        return np.concatenate(
+            [start, self.tokenizer.encode(text), end], dtype=np.int32, casting="unsafe"
+        )
 
-    def pad(self, rows: Sequence[Sequence[int]], filler: int | None = None) -> np.ndarray:
+    def pad(self, rows: Sequence[np.ndarray], filler: int | None = None) -> np.ndarray:
         """Fill or cut each row to the length."""
         filler = self.tokenizer.pad_id if filler is None else filler
         padded = np.full((len(rows), self.length), filler, np.int32)
@@ -56,11 +61,9 @@ class Sequencer:
 
 def choose_sequencer(tokenizer: Tokenizer | None, length: int, saved: DataInfo | None) -> Sequencer:
     tokenizer = tokenizer or ByteTokenizer()
-    if not saved:
-        return Sequencer(tokenizer, length)
-    if saved.kind != "text":
+    if saved and saved.kind != "text":
         raise UserError(f"The run was trained on {saved.kind}, not on text.")
-    if saved.vocabulary_size != tokenizer.vocabulary_size:
+    if saved and saved.vocabulary_size != tokenizer.vocabulary_size:
         raise UserError(
             f"The run read text with the tokenizer '{saved.preprocessing['tokenizer']}', "
             f"which does not match '{tokenizer.name}'."
@@ -120,11 +123,13 @@ def _next_token_split(
     if not windows_per_text.any():
         raise UserError("No text has the two tokens that it takes to predict one from the other.")
 
+    encode = functools.lru_cache(maxsize=1)(sequencer.encode)  # a book spans many reads
+
     def read(windows: np.ndarray) -> Examples:
         owners = np.searchsorted(first_window, windows, side="right") - 1
         starts = (windows - first_window[owners]) * length
         distinct, which = np.unique(owners, return_inverse=True)
-        tokens = [sequencer.encode(text) for text in part.store(part.indices[distinct])[0]]
+        tokens = [encode(text) for text in part.store(part.indices[distinct])[0]]
         rows = [
             tokens[i][start : start + length + 1] for i, start in zip(which, starts, strict=True)
         ]

@@ -1,0 +1,144 @@
+import numpy as np
+import pytest
+
+from gacli.data import DataInfo
+from gacli.data.unlabelled import read_inputs
+from gacli.errors import UserError
+
+X = np.arange(12, dtype=np.float32).reshape(6, 2)
+Y = np.array([0, 1, 2, 0, 1, 2])
+
+
+@pytest.fixture
+def npz(tmp_path):
+    def npz(name="data.npz", **arrays):
+        np.savez(tmp_path / name, **arrays)
+        return tmp_path / name
+
+    return npz
+
+
+def test_examples_come_back_by_index(load, fetch, npz):
+    path = npz(x_train=X, y_train=Y, w_train=Y + 0.5, x_test=-X[:2], y_test=[3, -1])
+    data = load("arrays", path=path)
+    x, y, w = fetch(data.train, [4, 0, 4])
+    assert (x.tolist(), y.tolist(), w.tolist()) == (
+        [[8, 9], [0, 1], [8, 9]],
+        [1, 0, 1],
+        [1.5, 0.5, 1.5],
+    )
+    x, y, w = fetch(data.validation)
+    assert (x.tolist(), y.tolist(), w) == ([[0, -1], [-2, -3]], [3, -1], None)
+    assert fetch(data.train, [])[0].shape == (0, 2)
+    assert (data.info.classes, data.info.input_shape, data.info.vocabulary_size) == (4, (2,), None)
+    assert DataInfo.from_json(data.info.to_json()) == data.info
+
+
+def test_only_pixels_are_scaled(load, npz):
+    def first_input(x, y=(0, 1), task="classification"):
+        data = load("arrays", task, path=npz(x_train=x, y_train=y))
+        inputs = data.to_model_input(data.train.fetch([0])[0]).numpy()
+        assert inputs.dtype == data.info.input_dtype
+        return inputs.flat[0], data.info.vocabulary_size
+
+    assert first_input(np.full((2, 3, 3, 1), 51, np.uint8)) == (np.float32(0.2), None)
+    assert first_input(np.full((2, 3), 51.0)) == (51, None)
+    assert first_input(np.full((2, 3), 51)) == (51, 52)
+    as_bytes = np.full((2, 3), 51, np.uint8)
+    assert first_input(as_bytes, as_bytes + 9, "language_model") == (51, 61)
+
+
+def test_targets_take_the_shape_that_losses_expect(load, npz):
+    regression = load("arrays", "regression", path=npz(x_train=np.ones(3), y_train=[1, 1, 4]))
+    x, y, _ = regression.train.fetch([0, 2])
+    assert (x.shape, y.numpy().tolist(), y.dtype) == ((2, 1), [[1], [4]], np.float32)
+    assert regression.validation is None
+    column = load("arrays", path=npz(x_train=X, y_train=Y[:, None].astype(float)))
+    assert column.train.fetch([2])[1].numpy().tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y_train": None, "Y_train": Y}, "no array 'y_train', only x_train, Y_train"),
+        ({"x_test": X}, "no array 'y_test'"),
+        ({"y_train": Y[:5]}, "x_train has 6 examples, but y_train has 5"),
+        ({"x_train": X[:0], "y_train": Y[:0]}, r"shape \(0,\)"),
+        ({"x_train": np.float32(1)}, r"x_train has shape \(\)"),
+        ({"x_train": np.where(X == 7, np.nan, X)}, r"x_train\[3, 1\] is nan"),
+        ({"x_train": X.astype(float) * 1e300}, r"x_train\[0, 1\] is 1e\+300"),
+        ({"x_train": X.astype(int) << 40}, "32 bits"),
+        ({"x_train": X.astype(complex)}, "not real numbers"),
+        ({"x_train": np.array([[1], [1, 2]], object)}, "Python objects"),
+        ({"y_train": Y / 2}, r"y_train\[1\] is 0.5.*task=regression"),
+        ({"y_train": Y - 2}, r"y_train\[0\] is -2"),
+        ({"y_train": Y * 0 - 1}, "Every label is -1"),
+        ({"y_train": Y.astype(str)}, "not real numbers"),
+        ({"y_train": np.eye(3)[Y]}, "one-hot"),
+        ({"w_train": -Y}, r"w_train\[1\] is -1"),
+        ({"w_train": Y[:2]}, "one weight per example"),
+        ({"x_test": X[:, :1], "y_test": Y}, r"x_test has float32 examples of shape \(1,\)"),
+        ({"x_test": X.astype(np.uint8), "y_test": Y}, "x_test has uint8"),
+    ],
+)
+def test_malformed_arrays_are_named(load, npz, change, message):
+    arrays = {"x_train": X, "y_train": Y, **change}
+    path = npz(**{name: array for name, array in arrays.items() if array is not None})
+    with pytest.raises(UserError, match=f"data.npz.*{message}"):
+        load("arrays", path=path)
+
+
+def test_damaged_and_missing_files_are_named(load, npz):
+    path = npz(x_train=X, y_train=Y)
+    content = path.read_bytes()
+    for damaged in [b"", b"a,b\n1,2\n", *(content[:end] for end in range(2, len(content), 37))]:
+        path.write_bytes(damaged)
+        with pytest.raises(UserError, match=r"data\.npz"):
+            load("arrays", path=path)
+    with pytest.raises(UserError, match=r"does not exist. Did you mean 'data\.npz'"):
+        load("arrays", path=path.with_name("dat.npz"))
+    with pytest.raises(UserError, match="must be a file"):
+        load("arrays", path=path.parent)
+
+
+def test_a_misspelt_optional_array_is_pointed_out(load, npz):
+    data = load("arrays", path=npz(x_train=X, y_train=Y, w_trian=Y))
+    assert data.notices == ("The array 'w_trian' is not used. Did you mean 'w_train'?",)
+
+
+def test_the_fingerprint_follows_the_content_and_not_the_path(load, npz):
+    def fingerprint(name="data.npz", **change):
+        path = npz(name, **{"x_train": X, "y_train": Y, **change})
+        return load("arrays", path=path).train.fingerprint
+
+    assert fingerprint() == fingerprint("moved.npz")
+    changes = [{}, {"x_train": X[::-1]}, {"y_train": Y[::-1]}, {"w_train": Y}]
+    assert len({fingerprint(**change) for change in changes}) == len(changes)
+
+
+def test_evaluation_scores_the_held_out_part_or_all_new_data(load, fetch, npz):
+    keys = {"path": npz(x_train=X, y_train=Y), "validation_fraction": 0.5}
+    run = load("arrays", **keys)
+    trained, held = (set(fetch(split)[0][:, 0]) for split in (run.train, run.validation))
+    assert (len(held), trained | held, trained & held) == (3, set(X[:, 0]), set())
+    assert set(fetch(load("arrays", saved=run.info, **keys).validation)[0][:, 0]) == held
+
+    keys["path"] = npz("new.npz", x_train=X + 1, y_train=Y % 2)
+    new = load("arrays", saved=run.info, **keys)
+    assert (new.validation.size, new.info.classes) == (6, 3)
+    with pytest.raises(UserError, match=r"label 3, but the run was trained on labels 0 to 2"):
+        load("arrays", saved=run.info, path=npz(x_test=X, y_test=Y + 1))
+    with pytest.raises(UserError, match=r"shape \(1,\).*trained on float32 inputs of shape \(2,\)"):
+        load("arrays", saved=run.info, path=npz(x_test=X[:, :1], y_test=Y))
+
+
+def test_new_arrays_are_prepared_as_in_training(load, npz):
+    pixels = np.full((3, 4, 4, 1), 51, np.uint8)
+    info = load("arrays", path=npz(x_train=pixels, y_train=Y[:3])).info
+    batches = list(read_inputs(npz("new.npz", x=pixels), info, batch_size=2))
+    assert [names for names, _ in batches] == [["0", "1"], ["2"]]
+    np.testing.assert_array_equal(batches[1][1], np.full((1, 4, 4, 1), 0.2, np.float32))
+    with pytest.raises(UserError, match="holds float64, but the run was trained on uint8"):
+        list(read_inputs(npz("new.npz", x=pixels / 1), info))
+    with pytest.raises(UserError, match=r"shape \(2, 4, 1\)"):
+        list(read_inputs(npz("new.npz", x=pixels[:, :2]), info))

@@ -1,0 +1,184 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from gacli.data import DataInfo
+from gacli.data.numbers import read_both_ways
+from gacli.data.unlabelled import read_inputs
+from gacli.errors import UserError
+
+CLEAN = """size,city,rooms,kind
+1250.5,Zürich,3,house
+40.25,"Rome, Italy",,flat
+-3,Zürich,1,flat
+77,,2,house
+"""
+GERMAN = """size;city;rooms;kind
+1.250,5;Zürich;3;house
+40,25;Rome, Italy;;flat
+-3;Zürich;1;flat
+77;;2;house
+"""
+SAVED_AS = {
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16 unmarked": CLEAN.encode("utf-16-be"),
+    "Windows-1252": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "old Mac": CLEAN.replace("\n", "\r"),
+    "semicolons": GERMAN,
+    "declared": "sep=;\n" + GERMAN,
+    "tabs": GERMAN.replace(";", "\t").encode("utf-16"),
+    "title": "Homes by size, kind, 2024\n\n" + CLEAN,
+    "title that is the label": 'kind;;;\n"Big" survey\n;;;\n' + GERMAN,
+    "empty rows": CLEAN.replace("\n", "\n,,,\n\n"),
+    "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
+    "spaces": CLEAN.replace(",", " , ").replace(" ,  It", ", It").replace("\n", "\u00a0\n"),
+    "thousands": CLEAN.replace("1250.5", '"1,250.50"').replace("-3", "−3"),
+    "money": GERMAN.replace("1.250,5", "1 250,50 €").replace("77", "77 €"),
+    "gap spelt out": CLEAN.replace('",,', '",#N/A,'),
+    "joined files": CLEAN.replace("-3", "size,city,rooms,kind\n-3"),
+    "index column": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
+}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="data.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def table(load, write):
+    def table(content, task="classification", **keys):
+        keys = {"label": "kind", "validation_fraction": 0, **keys}
+        return load("csv", task, path=write(content), **keys)
+
+    return table
+
+
+def everything(split):
+    return [part.numpy() for part in split.fetch(np.arange(split.size))[:2]]
+
+
+def test_columns_become_the_stated_vector(table, fetch):
+    data = table(CLEAN)
+    x, y, _ = fetch(data.train)
+    size = np.array([1250.5, 40.25, -3, 77])
+    city = [[1, 0, 0], [0, 1, 0], [1, 0, 0], [0, 0, 1]]
+    rooms, gaps = np.array([1, 0, -1, 0]) / np.std([3, 1, 2]), [0, 1, 0, 0]
+    expected = np.column_stack([(size - size.mean()) / size.std(), city, rooms, gaps])
+    np.testing.assert_allclose(x, expected, rtol=1e-6)
+    assert (y.tolist(), data.info.class_names) == ([1, 0, 0, 1], ("flat", "house"))
+    assert DataInfo.from_json(data.info.to_json()) == data.info
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_spreadsheets_file_gives_the_same_examples_as_a_clean_one(table, form):
+    clean, saved = table(CLEAN), table(SAVED_AS[form])
+    np.testing.assert_equal(everything(saved.train), everything(clean.train))
+    assert saved.info == clean.info
+
+
+def test_numbers_read_back_in_every_notation():
+    random = np.random.default_rng(0)
+    numbers = np.round(random.normal(size=300) * 10.0 ** random.integers(-2, 9, 300), 2)
+    for mark, separators in [("point", [",.", " .", "'."]), ("comma", [".,", "\u202f,"])]:
+        for separator in separators:
+            cells = [f"{n:,.2f}".translate(str.maketrans(",.", separator)) for n in numbers]
+            readings = read_both_ways(pd.Series(cells, dtype="string"))
+            assert readings.possible_marks == {mark}
+            np.testing.assert_array_equal(readings.by_mark[mark], numbers)
+    assert read_both_ways(pd.Series(["12.3%"], dtype="string")).by_mark["point"] == [0.123]
+
+
+@pytest.mark.parametrize(
+    ("content", "keys", "expected"),
+    [
+        ("x,kind\n1,1.234\n2,2\n", {}, 1.234),
+        ("x;kind\n0,5;1.234\n2;2\n", {}, 1234),
+        ("x;kind\n0,5;1,234\n2;2\n", {}, 1.234),
+        ("x;kind\n1;1,234\n2;2\n", {"decimal": "comma"}, 1.234),
+        ("x;kind\n1;1,234\n2;2\n", {"decimal": "point"}, 1234),
+    ],
+)
+def test_a_two_way_number_follows_the_file_or_the_setting(table, content, keys, expected):
+    data = table(content, "regression", **keys)
+    assert everything(data.train)[1].tolist() == [[np.float32(expected)], [2]]
+    assert data.info.target_mean == pytest.approx((expected + 2) / 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("x;kind\n5;a\n\n1,234;b\n", "row 4, column 'x': '1,234' could be 1234 or 1.234"),
+        ("x;kind\n1,5;a\n2,5;a\n2.5;b\n", "row 4, column 'x': '2.5' has another decimal mark"),
+        ("x,kind\n1,a\n2,b\n3O,a\n", "row 4, column 'x': '3O' is not a number"),
+        ("x,kind\n$1,a\n2,b\n3,b\n€3,a\n", r"row 2, column 'x': '\$1' is not a number"),
+        ("x,kind\n1,a\n1e60,b\n", "row 3, column 'x': '1e60' is too large"),
+        ("x,kind\n1,a\n2,\n", "row 3, column 'kind': the label is missing"),
+        ("x,kind\n1,1\n2,NA\n", "row 3, column 'kind': the label is missing"),
+        ("x,kind\n1,1\n2,1.5\n", "row 3, column 'kind': 1.5 is not a class.*task=regression"),
+        ("x,kind\n1,a\n2,b\n2,5,b\n", "row 4, column 3: the header has only 2"),
+        ("x,kind\n1,a\n2,b\nTotal\n", "row 4, column 'kind': the row ends after 1 of 2"),
+        ('x,y,kind\n1,"p,a\n2,"q",b\n3,r,a\n', "row 2: a cell opens with a quote"),
+        ("x,x,kind\n1,2,a\n", "two columns are named 'x'"),
+        ("Title\nx;kinds\n1;a\n", "no column 'kind'. Did you mean 'kinds'"),
+        ("x,kind\n1,a\n2,a\n", "only the class 'a'"),
+        ("kind\na\nb\n", "no column to learn from"),
+        ("x,kind\n", "no rows"),
+        ("\n", "is empty"),
+        (b"PK\x03\x04", "workbook"),
+        ("x,kind\né,a\n".encode() + b"\xe9,b\n", "line 3: this is not utf-8"),
+        ("id,kind\n" + "".join(f"u{i},{i % 2}\n" for i in range(60)), "'id'.*dataset.ignore"),
+        ("x,kind\n" + "".join(f"1,{i}\n" for i in range(60)), "too many to be classes"),
+    ],
+)
+def test_what_is_in_doubt_is_refused_by_row_and_column(table, content, message):
+    with pytest.raises(UserError, match=message):
+        table(content)
+
+
+def test_columns_can_be_ignored_or_made_categories(table):
+    content = "id,zip,flat,kind\na,10,0.1,10\nb,20,0.1,9.0\nc,10,0.1,9\n"
+    data = table(content, ignore=["id"], categorical=["zip"])
+    np.testing.assert_allclose(
+        everything(data.train)[0], [[1, 0, 0], [0, 1, 0], [1, 0, 0]], atol=1e-9
+    )
+    assert data.info.class_names == ("9", "10")
+    with pytest.raises(UserError, match=r"no column 'zipp'. Did you mean 'zip'"):
+        table(content, ignore=["zipp"])
+
+
+def test_a_label_may_equal_its_columns_name(table):
+    assert table("x,spam\n1,ham\n2,spam\n3,ham\n", label="spam").train.size == 3
+
+
+def test_nothing_is_learned_from_held_out_rows(table):
+    content = "x,tag,kind\n" + "".join(f"{i * i},t{i},{i}\n" for i in range(20))
+    data = table(content, "regression", validation_fraction=0.25)
+    (x, y), (held_x, held_y) = everything(data.train), everything(data.validation)
+    assert sorted([*y[:, 0], *held_y[:, 0]]) == list(range(20))
+    np.testing.assert_allclose(held_x[:, :1], (held_y**2 - np.mean(y**2)) / np.std(y**2), rtol=1e-5)
+    np.testing.assert_array_equal(x[:, 1:], np.eye(15))
+    assert not held_x[:, 1:].any()
+
+
+def test_other_files_are_read_with_the_training_files_scaling(load, table, write):
+    data = table(CLEAN)
+    expected = everything(data.train)[0][[3, 0]]
+    info = DataInfo.from_json(data.info.to_json())
+    unlabelled = write("Rooms;note;city;size\n2;x;;77\n\n3;y;Zürich;1250,5\n", "new.csv")
+    ((rows, x),) = read_inputs(unlabelled, info)
+    assert rows == ["2", "4"]
+    np.testing.assert_array_equal(x, expected)
+
+    labelled = write("kind,rooms,city,size\nhouse,2,,77\nhouse,3,Zürich,1250.5\n", "other.csv")
+    evaluated = load("csv", path=labelled, label="kind", saved=info)
+    validated = table(CLEAN, validation_path=labelled, validation_fraction=None)
+    for split in (evaluated.validation, validated.validation):
+        np.testing.assert_equal(everything(split), [expected, [1, 1]])
+    with pytest.raises(UserError, match="no column 'rooms'"):
+        list(read_inputs(write("city,size\nx,1\n", "new.csv"), info))

@@ -1,0 +1,80 @@
+import sys
+import types
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from gacli.errors import UserError
+
+X = np.arange(20.0).reshape(10, 2)
+Y = np.arange(10) % 2
+PAIRS = list(zip(X, Y, strict=True))
+
+
+@pytest.fixture
+def custom(load, monkeypatch):
+    def custom(returned, task="classification", **keys):
+        module = types.ModuleType("my_data")
+        module.make = lambda key=None: returned[key] if key else returned
+        monkeypatch.setitem(sys.modules, "my_data", module)
+        monkeypatch.setattr(sys, "path", sys.path[:])
+        return load("my_data.make", task, **keys)
+
+    return custom
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_every_form_gives_the_same_examples(custom, fetch, cache):
+    fingerprints = set()
+    for split in [
+        (X, Y),
+        (X.tolist(), Y.tolist()),
+        PAIRS,
+        tf.data.Dataset.from_tensor_slices((X, Y)),
+    ]:
+        data = custom(split, cache=cache)
+        np.testing.assert_equal(fetch(data.train, [3, 0]), (X[[3, 0]], [1, 0], None))
+        assert (data.info.classes, data.validation) == (2, None)
+        fingerprints.add(data.train.fingerprint)
+    assert len(fingerprints) == 1
+    assert custom((X + 1, Y)).train.fingerprint not in fingerprints
+
+
+def test_validation_is_given_or_held_out(custom, fetch):
+    for returned in [{"train": PAIRS, "validation": (X[:2], [2, 0])}, ((X, Y), (X[:2], [2, 0]))]:
+        data = custom(returned)
+        assert (fetch(data.validation)[1].tolist(), data.info.classes) == ([2, 0], 3)
+    assert sorted(fetch(custom(PAIRS, validation_fraction=0.4).validation)[1]) == [0, 0, 1, 1]
+
+
+def test_arguments_nested_inputs_and_weights(custom, fetch):
+    split = ({"a": X, "b": Y}, Y * 2.5, Y + 1)
+    data = custom({"wanted": split}, "regression", key="wanted", cache=False)
+    expected = ({"a": X[[1]], "b": [[1]]}, [[2.5]], [2])
+    np.testing.assert_equal(fetch(data.train, [1]), expected)
+    with pytest.raises(UserError, match="unexpected keyword argument 'kye'"):
+        custom(split, kye=1)
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"),
+    [
+        (None, "the train split is a NoneType"),
+        ({"training": PAIRS}, "returned the keys training"),
+        ([], "no examples"),
+        ((X, Y[:3]), r"differ in length: \[3, 10\]"),
+        ([*PAIRS, ([1.0], 0)], r"train\[10\] has .*one shape"),
+        ([1, 2], r"train\[0\] is not \(x, y\)"),
+        ((X, Y / 2), "task=regression"),
+        ({"train": PAIRS, "validation": (X[:, :1], Y)}, "but validation has"),
+    ],
+)
+def test_what_cannot_be_served_is_explained(custom, returned, message):
+    with pytest.raises(UserError, match=f"my_data.make.*{message}"):
+        custom(returned)
+
+
+def test_an_endless_dataset_is_refused(custom):
+    with pytest.raises(UserError, match="never ends"):
+        custom(tf.data.Dataset.from_tensor_slices((X, Y)).repeat())

@@ -1,0 +1,128 @@
+import json
+import random
+
+import numpy as np
+import pytest
+
+from gacli.data.lines import MAX_LINE_CHARACTERS
+from gacli.data.tokens import ByteTokenizer, encode_prompt
+from gacli.data.unlabelled import read_inputs
+from gacli.errors import UserError
+
+EDGE = 257
+
+
+class Digits:
+    """Like a pretrained tokenizer: no start token, and padding that is not 0."""
+
+    name, vocabulary_size, pad_id, start_id, end_id = "digits", 12, 11, None, 10
+
+    def encode(self, text):
+        return [int(digit) for digit in text]
+
+
+@pytest.fixture
+def text(load, tmp_path):
+    def text(content, task="language_model", name="data.txt", **keys):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return load("text", task, path=tmp_path / name, **{"validation_fraction": 0, **keys})
+
+    return text
+
+
+def test_targets_are_the_next_bytes_and_padding_is_ignored(text, fetch):
+    data = text("ab\n\né\n", sequence_length=4)
+    x, y, _ = fetch(data.train)
+    assert x.tolist() == [[EDGE, 98, 99, 0], [EDGE, 196, 170, 0]]
+    assert y.tolist() == [[98, 99, EDGE, -1], [196, 170, EDGE, -1]]
+    assert (data.info.classes, data.info.vocabulary_size, data.info.pad_id) == (258, 258, 0)
+    assert encode_prompt("ab", ByteTokenizer()) == [EDGE, 98, 99]
+    assert ByteTokenizer().decode(x[1]) == "é"
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_each_token_of_a_long_text_is_a_target_once(text, fetch, cache):
+    draw = random.Random(0)
+    lines = ["".join(draw.choices("abcé", k=draw.randint(1, 30))) for _ in range(200)]
+    x, y, _ = fetch(text("\n".join(lines), sequence_length=7, cache=cache).train)
+    tokens = [[byte + 1 for byte in line.encode()] for line in lines]
+    assert y[y >= 0].tolist() == [token for line in tokens for token in (*line, EDGE)]
+    assert x[y >= 0].tolist() == [token for line in tokens for token in (EDGE, *line)]
+    assert (y[:, 0] >= 0).all()
+
+
+def test_a_text_is_held_out_whole(text, fetch):
+    lines = [letter * 9 for letter in "abcdefgh"]
+    data = text("\n".join(lines), sequence_length=3, validation_fraction=0.25)
+    trained, held = (
+        set(fetch(split)[1].flat) - {-1, EDGE} for split in (data.train, data.validation)
+    )
+    assert (len(trained), len(held), trained & held) == (6, 2, set())
+
+
+def test_a_models_own_tokenizer_is_used(text, fetch):
+    data = text("305\n", tokenizer=Digits(), sequence_length=4)
+    x, y, _ = fetch(data.train)
+    assert (x.tolist(), y.tolist(), data.info.classes) == ([[3, 0, 5, 11]], [[0, 5, 10, -1]], 12)
+    with pytest.raises(UserError, match="tokenizer 'digits'"):
+        text("305\n", saved=data.info, sequence_length=4)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "é\tyes\nlong text\tno\n",
+        "é\tyes\r\n\r\nlong text \t no\r\n".encode("cp1252"),
+        "label\ttext\nyes\té\nno\tlong text".encode("utf-16"),
+        '\ufeff{"text": "é", "label": "yes"}\n\n{"label": "no", "id": 2, "text": "long text"}\n',
+    ],
+)
+def test_labelled_texts(text, fetch, content):
+    data = text(content, "classification", sequence_length=5)
+    x, y, _ = fetch(data.train)
+    assert x.tolist() == [[EDGE, 196, 170, EDGE, 0], [EDGE, *(byte + 1 for byte in b"long")]]
+    assert (y.tolist(), data.info.class_names) == ([1, 0], ("no", "yes"))
+    assert "1 of 2 texts are cut" in data.notices[0]
+
+
+def test_json_fields_can_be_named_and_hold_numbers(text, fetch):
+    content = "\n".join(json.dumps({"body": "a\u2028\nb", "stars": n}) for n in (10, 2.0, 2))
+    keys = {"input": "body", "label": "stars", "name": "data.jsonl"}
+    assert text(content, "classification", **keys).info.class_names == ("2", "10")
+    assert fetch(text(content, "regression", **keys).train)[1].tolist() == [[10], [2], [2]]
+    with pytest.raises(UserError, match="Add task=classification"):
+        text(content, **keys)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (" \n\n", "no text"),
+        ("a\tx\n\nb\n", "line 3: there is no label"),
+        ('{"text": "a", "label": 1}\n{"text": "b"}\n', "line 2: there is no label"),
+        ('{"text": "a", "label": 1}\n{"text": "b",\n', "line 2, column"),
+        ('{"text": "a", "label": 1}\n[1]\n', "line 2: this is not a JSON object"),
+        ('{"txt": "a"}\n', "line 1: there is no field 'text', only txt"),
+        ('{"text": null}\n', "line 1: 'text' is null"),
+        ('{"text": "a", "label": [1]}\n', "line 1: 'label' must be one"),
+        pytest.param('{"text": ' + "[" * 100_000, "line 1: it is nested too deeply", id="deep"),
+        (b"\x1f\x8b\x08", "compressed"),
+        (b"some text\tx\nmore\0\tx\n", "line 2: this is not utf-8 text"),
+    ],
+)
+def test_bad_lines_are_named(text, content, message):
+    with pytest.raises(UserError, match=message):
+        text(content, "classification")
+
+
+def test_an_endless_line_is_refused(text):
+    with pytest.raises(UserError, match="line 2: it is over the limit of 10,000,000 characters"):
+        text("short\n" + "x" * (MAX_LINE_CHARACTERS + 1))
+
+
+def test_new_texts_are_read_as_in_training(text, fetch, tmp_path):
+    data = text("a\tb\tyes\nc\tno\n", "classification", sequence_length=6)
+    (tmp_path / "new.txt").write_text("a\tb\n\nc\tno\n")
+    ((lines, x),) = read_inputs(tmp_path / "new.txt", data.info)
+    assert lines == ["1", "3"]
+    np.testing.assert_array_equal(x, fetch(data.train)[0])
