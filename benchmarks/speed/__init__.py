@@ -1,0 +1,1 @@
+"""gacli's training speed beside Keras, GradientAccumulator and Lightning."""
