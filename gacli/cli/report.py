@@ -1,8 +1,8 @@
-"""Draw one run, or compare several, in a page that opens offline."""
+"""`gacli report`: draw one run, or compare several, in a page that opens offline."""
 
-import argparse
 from pathlib import Path
 
+from gacli.cli import arguments as command_line
 from gacli.errors import UserError
 from gacli.runs.claim import outputs_root
 from gacli.runs.folder import RunFolder
@@ -12,7 +12,7 @@ from gacli.runs.report.record import Record
 
 
 def run(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="gacli report", description=__doc__)
+    parser = command_line.parser("report")
     parser.add_argument(
         "folders", metavar="DIR", nargs="+", type=Path, help="a run, or a folder of runs or sweeps"
     )

@@ -65,7 +65,7 @@ class Page(HTMLParser):
 def make_run(path, score=0.5, *, steps=40, status="finished", config=None, **result):
     folder = RunFolder(path)
     path.mkdir(parents=True)
-    folder.config.write_text(yaml.safe_dump({"run_dir": str(path), "seed": 0, **(config or {})}))
+    folder.config.write_text(yaml.safe_dump({"seed": 0, **(config or {})}))
     records = [
         {"step": step, "epoch": 1, "loss": 1 + 1 / step, "learning_rate": 0.001}
         for step in range(1, steps + 1)
@@ -149,14 +149,15 @@ def test_only_finished_finite_runs_are_ranked(tmp_path, metric, best):
         make_run(tmp_path / "nan", math.nan),
         make_run(tmp_path / "failed", 0.01, status="failed"),
         RunFolder(tmp_path / "waiting"),
+        make_run(tmp_path / "pruned", 0.01, pruned=True),
         *(make_run(tmp_path / name, score) for name, score in {"a": 0.5, "b": 0, "c": 1}.items()),
     ]
     write_comparison(folders, tmp_path / "report.html", metric=metric)
     page = Page(tmp_path / "report.html")
-    assert page.column("run") == [*best, "nan", "failed", "waiting"]
-    assert page.column("rank") == ["1", "2", "3", "–", "–", "–"]
-    assert page.column("status")[-2:] == ["failed", "not run"]
-    assert len(page.charts["loss"]["lines"]) == 5
+    assert page.column("run") == [*best, "failed", "pruned", "nan", "waiting"]
+    assert page.column("rank") == ["1", "2", "3", *"––––"]
+    assert page.column("status")[3:] == ["failed", "pruned", "finished", "pending"]
+    assert len(page.charts["loss"]["lines"]) == 6
 
 
 def test_the_metric_is_drawn_against_each_swept_key(tmp_path):
@@ -181,7 +182,9 @@ def test_users_text_stays_text(tmp_path):
     other = make_run(tmp_path / os.fsdecode(b"caf\xe9\x01"))
     write_run_report(folder)
     settings = [{MARKUP: f"</title></svg>{MARKUP}"}, {MARKUP: "\x01"}]
-    write_comparison([folder, other], tmp_path / "both.html", settings=settings, metric=MARKUP)
+    write_comparison(
+        [folder, other], tmp_path / "both.html", settings=settings, metric=MARKUP, direction="min"
+    )
 
     for page in (Page(folder.report), Page(tmp_path / "both.html")):
         assert MARKUP in page.text and MARKUP in page.charts

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from gacli.config.direction import direction_of
 from gacli.errors import UserError, did_you_mean
-from gacli.runs.report.record import Record, is_number
+from gacli.runs.ranking import Goal
+from gacli.runs.report.record import Record
 
 # As many as the style sheet has colours, and as a reader can tell apart.
 MOST_CURVES = 8
@@ -59,11 +61,11 @@ def compare(
     metric = metric or _chosen_metric(runs)
     direction = direction or _direction(metric, runs)
     settings = settings or _differences(runs)
-    paths = [Path(os.path.abspath(run.folder.path)) for run in runs]  # noqa: PTH100
+    paths = [run.folder.path.resolve() for run in runs]
     parent = Path(os.path.commonpath([path.parent for path in paths]))
-    scores = [_score(run, metric) for run in runs]
-    sign = 1 if direction == "min" else -1
-    order = sorted(range(len(runs)), key=lambda i: (scores[i] is None, sign * (scores[i] or 0)))
+    cost = Goal(metric, direction).cost
+    scores = [run.value(metric) if run.status == "finished" else None for run in runs]
+    order = sorted(range(len(runs)), key=lambda i: (cost(scores[i]), cost(runs[i].value(metric))))
     drawn = [i for i in order if runs[i].folder.metrics.exists()][:MOST_CURVES]
     entries = [
         Entry(
@@ -87,18 +89,17 @@ def check_metric(metric: str, runs: Sequence[Record]) -> None:
         )
 
 
-def _score(run: Record, metric: str) -> float | None:
-    value = run.metrics.get(metric)
-    return value if run.status == "finished" and is_number(value) else None
-
-
 def _chosen_metric(runs: Sequence[Record]) -> str:
     chosen = (run.settings.get("validation.metric", "val_loss") for run in runs)
     return next((name for name in chosen if any(name in run.metrics for run in runs)), "loss")
 
 
 def _direction(metric: str, runs: Sequence[Record]) -> Literal["min", "max"]:
-    return "max" if "acc" in metric else "min"
+    for run in runs:
+        stated = run.settings.get("validation.direction")
+        if stated in ("min", "max") and run.settings.get("validation.metric") == metric:
+            return stated
+    return direction_of(metric, "auto", "--direction")
 
 
 def _differences(runs: Sequence[Record]) -> list[dict[str, Any]]:
@@ -107,8 +108,7 @@ def _differences(runs: Sequence[Record]) -> list[dict[str, Any]]:
     keys = [
         key
         for key, first in (configs[0] if configs else {}).items()
-        if key != "run_dir"
-        and all(key in config for config in configs)
+        if all(key in config for config in configs)
         and any(config[key] != first for config in configs)
     ]
     return [dict(_shorten(key, run.settings[key]) for key in keys if run.settings) for run in runs]

@@ -26,7 +26,6 @@ def write_comparison(
     folders: Sequence[RunFolder],
     path: Path,
     *,
-    swept_keys: Sequence[str] | None = None,
     settings: Sequence[Mapping[str, Any]] | None = None,
     metric: str | None = None,
     direction: Literal["min", "max"] | None = None,

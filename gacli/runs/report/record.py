@@ -8,8 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from gacli.config.yaml_file import read_text, read_yaml
 from gacli.errors import UserError
 from gacli.runs.folder import RunFolder
 
@@ -26,19 +25,24 @@ class Record:
         self.folder = folder
         with _reading(folder.result):
             self.result = dict(folder.read_result())
-        self.status = str(self.result.get("status", "not run"))
+        status = str(self.result.get("status", "pending"))
+        self.status = "pruned" if status == "finished" and self.result.get("pruned") else status
         self.metrics: Mapping[str, Any] = self.result.get("metrics") or {}
 
     @property
     def config_text(self) -> str:
-        with _reading(self.folder.config):
-            return self.folder.config.read_text("utf-8-sig") if self.folder.config.exists() else ""
+        return read_text(self.folder.config) if self.folder.config.exists() else ""
 
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The config, by dotted key."""
+        if not self.folder.config.exists():
+            return {}
         with _reading(self.folder.config):
-            return dict(_flatten(yaml.safe_load(self.config_text) or {}))
+            return dict(_flatten(read_yaml(self.folder.config) or {}))
+
+    def value(self, metric: str) -> float | None:
+        return self.metrics[metric] if is_number(self.metrics.get(metric)) else None
 
     def read_curves(self) -> dict[str, list[Point]]:
         """Each logged number against the step, thinned."""
@@ -80,7 +84,7 @@ def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, TypeError, LookupError, AttributeError, yaml.YAMLError) as error:
+    except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise UserError(
             f"Cannot read {path}: {error}. Restore the file as gacli wrote it, or leave this run "
             "out of the report."
