@@ -11,7 +11,7 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 
 def counted(count: int, noun: str) -> str:
-    suffix = "" if count == 1 else "es" if noun.endswith("ch") else "s"
+    suffix = "" if count == 1 else "es" if noun.endswith("tch") else "s"
     return f"{count:,} {noun}{suffix}"
 
 

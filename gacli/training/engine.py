@@ -152,7 +152,7 @@ class Engine:
         if is_first:
             self._shares = self.feed.iterate(from_step)
         try:
-            reports, waited = self._train(self._shares, tf.constant(steps))
+            reports, waited = self._train(tf.constant(steps))
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
             in_xla = "tf2xla" in error.message or "XLA" in error.message
             if not (is_first and in_xla and self.step.splitter.jit):
@@ -164,7 +164,7 @@ class Engine:
             return self.train(from_step, steps)
         return [Report(*row) for row in reports.numpy().tolist()], float(waited)
 
-    def _train_steps(self, shares: Any, steps: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _train_steps(self, steps: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         strategy = self.team.strategy
 
         def clock(after: Any) -> tf.Tensor:
@@ -178,7 +178,7 @@ class Engine:
         ) -> tuple:
             asked = clock(after=done)
             with tf.control_dependencies([asked]):
-                share = next(shares)
+                share = self._shares()
             waited += clock(after=share) - asked
             report = strategy.experimental_local_results(strategy.run(self.step, (share,)))[0]
             diverged = report.outcome == float(Outcome.DIVERGED)
@@ -199,7 +199,7 @@ class Engine:
         if self._validation_shares is None:
             self._validation_shares = self._validation_feed.iterate()
         with set_aside(self.parts.metrics, self.team.strategy):
-            sums, penalty = self._score(self._validation_shares)
+            sums, penalty = self._score()
             results = metric_results(self.parts.metrics)
         totals, counts = np.split(sums.numpy(), 2)
         divisors = np.where(
@@ -211,12 +211,14 @@ class Engine:
             for name, value in ({"loss": float(loss + penalty)} | results).items()
         }
 
-    def _score_steps(self, shares: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    def _score_steps(self) -> tuple[tf.Tensor, tf.Tensor]:
         assert self._validation_feed is not None
         strategy = self.team.strategy
 
         def one_step(done: tf.Tensor, sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            scores = strategy.run(lambda share: all_sum(self.step.score(share)), (next(shares),))
+            scores = strategy.run(
+                lambda share: all_sum(self.step.score(share)), (self._validation_shares(),)
+            )
             return done + 1, sums + tf.cast(
                 strategy.experimental_local_results(scores)[0], tf.float64
             )

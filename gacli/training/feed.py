@@ -1,6 +1,7 @@
 """The input pipeline: each worker decodes its own replicas' shares, and nothing else."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import tensorflow as tf
@@ -8,6 +9,7 @@ import tensorflow as tf
 from gacli.accumulation.micro_batch import Share
 from gacli.data.source import Split
 from gacli.strategies.team import Team
+from gacli.training.malloc import keep_freed_memory
 from gacli.training.order import Order
 
 # A share up to this size goes to the device whole, ahead of its step. Shares waiting in the
@@ -34,14 +36,22 @@ class Feed:
     def stays_on_host(self) -> bool:
         return self.share_bytes > DEVICE_BUDGET and self.order.plan.micro_batches > 1
 
-    def iterate(self, from_step: int = 0) -> Any:
-        """An endless distributed iterator of shares. It seeks without reading."""
-        options = tf.distribute.InputOptions(experimental_fetch_to_device=not self.stays_on_host)
-        return iter(
-            self._team.strategy.distribute_datasets_from_function(
-                lambda _: self._dataset(from_step), options
+    def iterate(self, from_step: int = 0) -> Callable[[], Any]:
+        """Return a function that gives the next step's shares, for ever. Seeking reads nothing."""
+        strategy = self._team.strategy
+        if self._team.accelerator == "cpu" or self.stays_on_host:
+            # A distributed iterator would only add two threads and a remote call for each share.
+            shares = iter(self._dataset(from_step))
+            take = partial(
+                strategy.experimental_distribute_values_from_function, lambda _: next(shares)
             )
-        )
+        else:
+            on_devices = strategy.distribute_datasets_from_function(
+                lambda _: self._dataset(from_step)
+            )
+            take = partial(next, iter(on_devices))
+        keep_freed_memory()
+        return take
 
     def _dataset(self, from_step: int) -> tf.data.Dataset:
         local = self._team.replicas // self._team.workers
@@ -67,7 +77,7 @@ class Feed:
         return (
             tf.data.Dataset.range(from_step // self.order.steps_per_epoch, 2**31)
             .flat_map(plain(epoch_of_shares))
-            .map(plain(share), num_parallel_calls=local if local > 1 else None, deterministic=True)
+            .map(plain(share), num_parallel_calls=local if local > 1 else None)
             # Unless the data is known to be endless, workers vote on its end at every step.
             .repeat()
             .prefetch(ahead)

@@ -1,0 +1,22 @@
+"""`gacli verify`: check the promise on the user's own recipe."""
+
+from gacli.cli.arguments import parser
+from gacli.config.compose import add_config_arguments, compose
+
+
+def run(arguments: list[str]) -> int:
+    options = parser("verify")
+    add_config_arguments(options)
+    options.parse_intermixed_args(arguments)
+    config = compose(arguments)
+    config.check_files()
+
+    from gacli.launch.signals import stop_on_signals
+    from gacli.launch.terminal import Screen
+    from gacli.launch.verify import verify
+
+    say = Screen().say
+    if config.run_dir:
+        say(f"verify keeps no run, so nothing is written to {config.run_dir}.")
+    with stop_on_signals() as stop:
+        return 0 if verify(config, say, stop) else 1
