@@ -1,6 +1,7 @@
 """Number the class names that were found in files."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -42,10 +43,12 @@ def look_unique(values: Sequence[str] | np.ndarray) -> bool:
     return len(set(values)) > max(50, len(values) / 2)
 
 
-def note_near_twins(classes: tuple[str, ...]) -> list[str]:
+def note_near_twins(names: Iterable[str], kind: str = "classes") -> list[str]:
+    """Point out likely slips such as Yes, yes and "yes.". They may be meant, so none is merged."""
     first_spelling: dict[str, str] = {}
-    return [
-        f"'{twin}' and '{name}' differ only in case, and count as two classes."
-        for name in classes
-        if (twin := first_spelling.setdefault(name.casefold(), name)) != name
-    ][:3]
+    notices = []
+    for name in names:
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (twin := first_spelling.setdefault(plain, name)) != name:
+            notices.append(f"'{twin}' and '{name}' look alike, but count as two {kind}.")
+    return notices[:3]

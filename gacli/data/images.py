@@ -1,11 +1,14 @@
 """Decode images of any common format and size into uint8 arrays of one shape."""
 
+import contextlib
 import io
 import os
+import struct
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
+import tensorflow as tf
 from PIL import ExifTags, Image, ImageOps
 
 from gacli.config.datasets import ImagesConfig
@@ -40,6 +43,21 @@ def decode(content: bytes, shape: Sequence[int]) -> np.ndarray:
     image, _ = _load(content, at_least=2 * max(shape[:2]))
     ImageOps.exif_transpose(image, in_place=True)
     return _fit(image, shape)
+
+
+def decode_in_bulk(contents: list[bytes], shape: Sequence[int]) -> np.ndarray:
+    """Decode as `decode` does, but plain PNGs faster. Not for use within `tf.data`."""
+    height, width, channels = shape
+    header = b"IHDR" + struct.pack(">IIBB", width, height, 8, 0 if channels == 1 else 2)
+    if all(content[12:26] == header and content[37:41] == b"IDAT" for content in contents):
+        with contextlib.suppress(tf.errors.InvalidArgumentError), tf.device("CPU:0"):
+            return _decode_pngs(tf.constant(contents)).numpy()
+    return np.stack([decode(content, shape) for content in contents])
+
+
+@tf.function(input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
+def _decode_pngs(contents: tf.Tensor) -> tf.Tensor:
+    return tf.map_fn(tf.io.decode_png, contents, fn_output_signature=tf.uint8)
 
 
 def resize(pixels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -77,7 +95,7 @@ def _saved_shape(saved: DataInfo) -> Shape:
 
 
 def _load(content: bytes, at_least: int) -> tuple[Image.Image, tuple[int, int]]:
-    """Return the pixels and the full size. A JPEG may come scaled down, which is much faster."""
+    """Return the pixels and the full size. A JPEG may come scaled down, which is faster."""
     too_large = f"it is over the limit of {MAX_PIXELS:,} pixels"
     try:
         image = Image.open(io.BytesIO(content), formats=FORMATS)

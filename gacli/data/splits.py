@@ -13,6 +13,7 @@ from gacli.data.source import Examples, Split
 
 # CIFAR-10 fits, and it is a small part of what TensorFlow itself takes.
 AUTO_CACHE_BYTES = 160 * 10**6
+CHUNK_SIZE = 256
 
 # Returns NumPy examples for one or more indices, and may be called from several threads.
 Read = Callable[[np.ndarray], Examples]
@@ -31,9 +32,13 @@ def digest(*parts: str | bytes | np.ndarray | None) -> str:
     return hasher.hexdigest()[:32]
 
 
-def chunks(indices: np.ndarray, size: int = 256) -> Iterator[np.ndarray]:
+def chunks(indices: np.ndarray, size: int = CHUNK_SIZE) -> Iterator[np.ndarray]:
     """Divide a pass over the data, so that it never holds much of it."""
     return (indices[start : start + size] for start in range(0, len(indices), size))
+
+
+def is_held(cache: Cache, size_bytes: int) -> bool:
+    return size_bytes <= AUTO_CACHE_BYTES if cache == "auto" else cache
 
 
 def in_memory(examples: Examples, fingerprint: str) -> Split:
@@ -54,24 +59,22 @@ def from_reader(
     first = read(indices[:1])
     structure, samples = _structure(first), _leaves(first)
 
-    def allocate(rows: int) -> list[np.ndarray]:
-        return [np.empty((rows, *sample.shape[1:]), sample.dtype) for sample in samples]
-
-    if cache == "auto":
-        cache = len(indices) * sum(sample.nbytes for sample in samples) <= AUTO_CACHE_BYTES
-    if cache:
-        arrays = allocate(len(indices))
-
-        def fill(rows: np.ndarray) -> None:
-            for array, values in zip(arrays, _leaves(read(indices[rows])), strict=True):
-                array[rows] = values
-
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(fill, chunks(np.arange(len(indices)))))
-        return in_memory(_pack(structure, arrays), fingerprint)
+    pool = ThreadPoolExecutor(threads)
 
     def read_rows(rows: np.ndarray) -> list[np.ndarray]:
-        return _leaves(read(indices[rows])) if len(rows) else allocate(0)
+        arrays = [np.empty((len(rows), *sample.shape[1:]), sample.dtype) for sample in samples]
+
+        def fill(places: np.ndarray) -> None:
+            for array, values in zip(arrays, _leaves(read(indices[rows[places]])), strict=True):
+                array[places] = values
+
+        pieces = chunks(np.arange(len(rows)), min(CHUNK_SIZE, 1 + len(rows) // threads))
+        list(pool.map(fill, pieces) if threads > 1 else map(fill, pieces))
+        return arrays
+
+    if is_held(cache, len(indices) * sum(sample.nbytes for sample in samples)):
+        with pool:
+            return in_memory(_pack(structure, read_rows(np.arange(len(indices)))), fingerprint)
 
     def fetch(rows: tf.Tensor) -> Examples:
         dtypes = [tf.as_dtype(sample.dtype) for sample in samples]

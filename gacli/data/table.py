@@ -170,12 +170,18 @@ def _refuse_free_text(table: Table, asked_for: set[str]) -> None:
 
 
 def _describe(columns: list[Column]) -> list[str]:
-    categories = [
-        f"{c.name} ({len(c.categories)})" for c in columns if isinstance(c, CategoryColumn)
-    ]
-    gaps = [c.name for c in columns if isinstance(c, NumberColumn) and c.flag_missing]
-    return [
+    categorical = [column for column in columns if isinstance(column, CategoryColumn)]
+    lists = {
+        "Read as categories": [f"{c.name} ({len(c.categories)})" for c in categorical],
+        "Gaps filled with the mean": [
+            c.name for c in columns if isinstance(c, NumberColumn) and c.flag_missing
+        ],
+    }
+    notices = [
         f"{what}: {', '.join(names[:12])}{', …' * (len(names) > 12)}."
-        for what, names in [("Read as categories", categories), ("Gaps filled with the mean", gaps)]
+        for what, names in lists.items()
         if names
     ]
+    for column in categorical:
+        notices += note_near_twins(column.categories, f"categories of '{column.name}'")
+    return notices

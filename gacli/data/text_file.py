@@ -42,7 +42,7 @@ def read_entries(
         return [_json_entry(path, number, line, input, label) for number, line in lines]
     if label is None:
         return [Entry(number, line.rstrip(), None) for number, line in lines]
-    header = [cell.strip().casefold() for cell in first[1].split("\t")]
+    header = [_unquote(cell).strip().casefold() for cell in first[1].split("\t")]
     if input.casefold() in header:
         next(lines)
         return list(_entries_under(header, path, lines, input.casefold(), label.casefold()))
@@ -53,10 +53,20 @@ def _looks_like_json(path: Path, first_line: str) -> bool:
     return path.suffix.lower() in JSON_SUFFIXES or first_line.lstrip().startswith(('{"', '{ "'))
 
 
+def _unquote(cell: str) -> str:
+    """A spreadsheet puts quotes around a cell, and doubles those within it."""
+    cell = cell.rstrip()
+    inside = cell[1:-1]
+    if len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in inside.replace('""', ""):
+        return inside.replace('""', '"')
+    return cell
+
+
 def _tabbed_entry(number: int, line: str, classes: Collection[str] | None) -> Entry:
     text, tab, rest = line.rstrip().rpartition("\t")
-    if tab and (classes is None or _as_label(rest) in classes):
-        return Entry(number, text.rstrip(), _as_label(rest))
+    label = _as_label(_unquote(rest))
+    if tab and (classes is None or label in classes):
+        return Entry(number, _unquote(text), label)
     return Entry(number, line.rstrip(), None)
 
 
@@ -69,8 +79,8 @@ def _entries_under(
                 f"'{path}', line {number}: it has {len(cells)} tab-separated cells, and the "
                 f"header has {len(header)}. Use JSON Lines for texts that hold tabs."
             )
-        named = dict(zip(header, cells, strict=True))
-        yield Entry(number, named[input].rstrip(), _as_label(named.get(label)))
+        named = dict(zip(header, map(_unquote, cells), strict=True))
+        yield Entry(number, named[input], _as_label(named.get(label)))
 
 
 def _json_entry(path: Path, number: int, line: str, input: str, label: str | None) -> Entry:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 import tensorflow_datasets as tfds
+from google.protobuf.message import DecodeError
 
 from gacli.data import images
 from gacli.errors import UserError, did_you_mean
@@ -16,7 +17,10 @@ Record = Any
 
 
 def parse(records: list[bytes]) -> list[Record]:
-    return [tf.train.Example.FromString(record).features.feature for record in records]
+    try:
+        return [tf.train.Example.FromString(record).features.feature for record in records]
+    except DecodeError as error:
+        raise UserError("A record of the tfds set is damaged. Prepare the set again.") from error
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,9 @@ class Feature:
             rows = [getattr(values, kind).value[:] for values in stored]
         return np.array(rows, self.connector.np_dtype).reshape(-1, *self.connector.shape)
 
-    def pixels(self, records: list[Record], shape: Sequence[int]) -> np.ndarray:
+    def pixels(self, records: list[Record], shape: Sequence[int], in_bulk: bool) -> np.ndarray:
+        if self.is_encoded_image and in_bulk:
+            return images.decode_in_bulk(self.strings(records), shape)
         if self.is_encoded_image:
             return np.stack([images.decode(raw, shape) for raw in self.strings(records)])
         pixels = self.numbers(records)

@@ -1,5 +1,6 @@
 """`dataset=tfds`, the named sets that build on it, and the bundled one."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from gacli.config.datasets import SlicedImagesConfig, TfdsConfig
 from gacli.data import checks, images, tokens
 from gacli.data.holdout import VALIDATION_NAMES, Part, Parts, divide
 from gacli.data.source import IGNORED_LABEL, Data, DataInfo, Examples, Request, Split
-from gacli.data.splits import chunks, from_reader
+from gacli.data.splits import chunks, from_reader, is_held
 from gacli.data.tfds_catalogue import builder_in_folder, prepared_builder
 from gacli.data.tfds_features import Feature, choose_features, parse
 from gacli.data.tfds_records import ReadRecords, find_ranges, open_records, overlap
@@ -54,7 +55,10 @@ def open_tfds(config: TfdsConfig, request: Request) -> Data:
         info = replace(info, classes=classes, class_names=names)
 
     serve = _serve_text if inputs.is_text else _serve_arrays
-    data = serve(parts, inputs, label, info, config, request)
+    try:
+        data = serve(parts, inputs, label, info, config, request)
+    except images.BadImage as error:
+        raise UserError(f"Cannot decode an image in '{builder.data_dir}': {error}.") from error
     checks.require_same_shapes(data.info, request.saved)
     return replace(data, info=request.saved or data.info)
 
@@ -138,29 +142,30 @@ def _serve_arrays(
         if varying and not config.image_size:
             notices += (images.resizing_notice(shape),)
 
-    def decode(records: list[Any]) -> np.ndarray:
-        if shape:
-            return inputs.pixels(records, shape)
-        return checks.as_inputs(inputs.numbers(records).astype(np.float32), inputs.name)
+    input_shape = shape or tuple(inputs.connector.shape) or (1,)
+    example_bytes = math.prod(input_shape) * (1 if shape else 4)
 
     def as_split(part: Part[ReadRecords]) -> Split:
+        held = is_held(config.cache, len(part.indices) * example_bytes)
+
         def read(indices: np.ndarray) -> Examples:
             records = parse(part.store(indices))
             targets = checks.as_targets(label.numbers(records), label.name, request.task)
-            return decode(records), targets, None
+            if shape:
+                return inputs.pixels(records, shape, in_bulk=held), targets, None
+            return (
+                checks.as_inputs(inputs.numbers(records).astype(np.float32), inputs.name),
+                targets,
+                None,
+            )
 
-        return from_reader(read, part.indices, part.fingerprint, config.cache, threads)
+        return from_reader(read, part.indices, part.fingerprint, held, threads)
 
-    try:
-        train, validation = parts.map(as_split)
-    except images.BadImage as error:
-        raise UserError(
-            f"Cannot decode an image of the feature '{inputs.name}': {error}."
-        ) from error
+    train, validation = parts.map(as_split)
     info = replace(
         info,
         kind="images" if shape else "arrays",
-        input_shape=shape or tuple(inputs.connector.shape) or (1,),
+        input_shape=input_shape,
         input_dtype="float32",
     )
     return Data(train=train, validation=validation, info=info, notices=notices)

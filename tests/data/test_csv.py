@@ -152,6 +152,17 @@ def test_columns_can_be_ignored_or_made_categories(table):
         table(content, ignore=["zipp"])
 
 
+def test_the_reading_is_reported(table):
+    notices = table("Survey\nx,pet,kind\n1,cat,yes\n,Cat.,YES\n").notices
+    assert notices[0].endswith("the table starts at row 2.")
+    assert notices[1:] == (
+        "Read as categories: pet (2).",
+        "Gaps filled with the mean: x.",
+        "'cat' and 'Cat.' look alike, but count as two categories of 'pet'.",
+        "'YES' and 'yes' look alike, but count as two classes.",
+    )
+
+
 def test_a_label_may_equal_its_columns_name(table):
     assert table("x,spam\n1,ham\n2,spam\n3,ham\n", label="spam").train.size == 3
 

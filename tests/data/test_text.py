@@ -72,6 +72,7 @@ def test_a_models_own_tokenizer_is_used(text, fetch):
     "content",
     [
         "é\tyes\nlong text\tno\n",
+        '"text"\t"label"\n"é"\t"yes"\n"long ""text"""\t"no"\n',
         "é\tyes\r\n\r\nlong text \t no\r\n".encode("cp1252"),
         "label\ttext\nyes\té\nno\tlong text".encode("utf-16"),
         '\ufeff{"text": "é", "label": "yes"}\n\n{"label": "no", "id": 2, "text": "long text"}\n',
