@@ -106,7 +106,7 @@ def _parse_tf_config(given: Any) -> Cluster | None:
     if not isinstance(given, dict):
         raise ValueError("it must be a JSON object")
     # Some services set an empty TF_CONFIG, or one with only keys of their own, for a lone host.
-    if not given.keys() & {"cluster", "task", *ROLES}:
+    if given.keys() <= {"environment", "job"}:
         return None
     roles, task = given.get("cluster"), given.get("task")
     if not isinstance(roles, dict) or not roles:

@@ -165,10 +165,10 @@ def _write_line(log: IO[bytes], text: str) -> None:
 
 def write_report(folder: RunFolder) -> str | None:
     """Write `report.html`, or return why not. The run is safe by now, and must stay a success."""
-    from gacli.runs.report import write_run_report
-
     try:
+        from gacli.runs.report import write_run_report  # Its import is slow.
+
         write_run_report(folder)
-    except (OSError, ValueError, GacliError) as error:
+    except Exception as error:
         return f"Could not write {folder.report}: {error}"
     return None

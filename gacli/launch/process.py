@@ -77,6 +77,7 @@ class Child:
         if self._process.pid is not None:
             self._process.kill()
             self._follower.join()
+        self._pipe.close()
 
     def _follow(self) -> None:
         try:

@@ -64,7 +64,7 @@ def _show(event: Event) -> None:
         if isinstance(event, Started):
             print(f"Training from step {event.step:,}.", flush=True)
         elif isinstance(event, Notice):
-            print(describe(event), file=sys.stdout if event.warning else sys.stderr, flush=True)
+            print(describe(event), flush=True)
 
 
 if __name__ == "__main__":

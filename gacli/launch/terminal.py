@@ -52,7 +52,7 @@ class Display:
         self._task = self._bar.add_task("starting", total=None, figures="")
         self._live = self.screen.is_interactive and sys.stdout.isatty()
         self._total_steps = 0
-        self._last_line = (time.monotonic(), 0)
+        self._last_line: tuple[float, int] | None = None
 
     def __enter__(self) -> Self:
         if self._live:
@@ -72,13 +72,18 @@ class Display:
             return
         if isinstance(event, Started):
             self._total_steps = event.total_steps
-            self._last_line = (time.monotonic(), event.step)
+            self._last_line = None
             self._bar.reset(self._task, total=event.total_steps, completed=event.step)
             self._bar.update(self._task, description="compiling", figures="")
         warning = isinstance(event, Notice) and event.warning
         self.screen.say(describe(event), style="bold yellow" if warning else None)
 
     def _advance(self, progress: Progress) -> None:
+        now = time.monotonic()
+        if self._last_line is None:  # The first step's time is mostly compiling.
+            self._last_line = (now, progress.step)
+            self._bar.reset(self._task, completed=progress.step)
+            return
         figures = f"loss {progress.loss:.4f}  {progress.examples_per_second:,.0f} examples/s"
         epoch = f"epoch {progress.epoch}"
         if self._live:
@@ -86,7 +91,7 @@ class Display:
                 self._task, completed=progress.step, description=epoch, figures=figures
             )
             return
-        now, (then, step_then) = time.monotonic(), self._last_line
+        then, step_then = self._last_line
         if now - then >= SECONDS_BETWEEN_LINES and progress.step > step_then:
             left = (now - then) / (progress.step - step_then) * (self._total_steps - progress.step)
             self.screen.say(

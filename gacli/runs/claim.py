@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import os
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -101,3 +102,9 @@ def _try_lock(descriptor: int, file: Path) -> bool:
         return os.path.samestat(os.fstat(descriptor), file.stat())
     except (BlockingIOError, FileNotFoundError):
         return False
+    except OSError as error:
+        # Some cluster file systems are mounted without locks, and must still hold runs.
+        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            print(f"Warning: {file.parent} cannot be locked against a second run.", file=sys.stderr)
+            return True
+        raise

@@ -12,7 +12,7 @@ import tensorflow as tf
 from gacli.config.cluster import Cluster
 from gacli.config.order import Order, config_from_text, config_to_text
 from gacli.errors import GacliError, UserError
-from gacli.runs.events import Link, Notice
+from gacli.runs.events import Event, Link, Notice
 from gacli.runs.folder import RunFolder
 from gacli.strategies import Team, connect
 from gacli.strategies.peers import Peers
@@ -48,8 +48,23 @@ def work(link: Link, abandon: Callable[[GacliError], NoReturn], order: Order) ->
 
 
 def _train(order: Order, link: Link) -> Status:
-    folder = RunFolder(order.folder or Path(os.devnull))
+    if order.folder is None:
+        folder, link = RunFolder(Path(os.devnull)), _WithoutNotices(link)
+    else:
+        folder = RunFolder(order.folder)
     return train(order.config, folder, link, accum_steps=order.accum_steps)
+
+
+class _WithoutNotices:
+    """Every worker has the same to say about the run, and the chief says it."""
+
+    def __init__(self, link: Link) -> None:
+        self._send = link.send
+        self.stop_requested, self.should_prune = link.stop_requested, link.should_prune
+
+    def send(self, event: Event) -> None:
+        if not isinstance(event, Notice):
+            self._send(event)
 
 
 def _compare_devices(team: Team, cluster: Cluster) -> None:

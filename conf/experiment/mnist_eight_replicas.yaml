@@ -1,0 +1,14 @@
+# @package _global_
+# MNIST on 8 replicas of 32 examples: eight GPUs, or else eight logical CPU devices.
+defaults:
+  - override /dataset: mnist
+  - override /model: mlp
+  - override /optimizer: adam
+  - override /strategy: mirrored
+
+model:
+  dropout: 0.2
+strategy:
+  devices: 8
+global_batch_size: 256
+epochs: 5

@@ -1,0 +1,135 @@
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from gacli.config.compose import compose
+from gacli.config.saved import read_config, write_config
+from gacli.launch.resuming import plan_continuation
+from gacli.launch.wording import resume_command
+from gacli.runs.folder import RunFolder
+from tests.launch.recipe import (
+    STEPS,
+    drift,
+    logged_steps,
+    mishap,
+    result,
+    snapshot,
+    write_data,
+)
+
+
+def test_the_printed_command_resumes_and_so_does_a_moved_folder_on_another_layout(
+    gacli, tiny, reference, tmp_path, monkeypatch
+):
+    folder = tmp_path / "it's $(a) [red]run"
+    monkeypatch.setenv("MISHAP", mishap("terminate", step=5))
+    stopped = gacli("train", *tiny, f"run_dir={folder}")
+    assert (stopped.code, result(folder)["status"]) == (143, "interrupted")
+    assert shlex.split(stopped.output.partition("Continue with:")[2]) == [
+        *("gacli", "resume", str(folder))
+    ]
+
+    folder.rename("moved")
+    assert gacli("resume", "moved", "accum_steps=2", "accumulation=optimizer").code == 0
+    assert (result("moved")["resumed_from_step"], result("moved")["accum_steps"]) == (5, 2)
+    assert logged_steps("moved") == list(range(1, STEPS + 1))
+    assert drift("moved", reference) < 1e-4
+
+
+def test_a_folder_that_looks_like_an_option_is_printed_as_a_path():
+    assert resume_command(Path("-m")) == "gacli resume ./-m"
+
+
+@pytest.mark.parametrize("change", [[], ["strategy=mirrored"], ["max_steps=12"]])
+def test_a_finished_run_is_left_as_it_is(gacli, finished, change):
+    before = snapshot(finished)
+    run = gacli("resume", finished, *change)
+    assert (run.code, "already finished after 12 steps" in run.output) == (0, True)
+    assert snapshot(finished) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (["seed=1"], "seed: 0 in the run, 1 now"),
+        (["global_batch_size=8", "epochs=9"], "global_batch_size: 14 in the run, 8 now"),
+        (["optimizer=adam"], "optimizer._target_"),
+        (["epochs=2"], "epochs=2 would cut the run"),
+        (["epochs=9", "max_steps=11"], "from 12 to 11 steps"),
+        (["run_dir=other"], "run_dir cannot be set"),
+    ],
+)
+def test_another_recipe_is_refused_by_name(gacli, finished, change, named):
+    before = snapshot(finished)
+    run = gacli("resume", finished, *change)
+    assert (run.code, named in run.output) == (2, True), run.output
+    assert snapshot(finished) == before
+
+
+def test_a_resume_that_the_training_process_refuses_changes_only_the_log(gacli, finished):
+    before = snapshot(finished)
+    run = gacli("resume", finished, "epochs=4", f"dataset.path={write_data('other.npz', 50)}")
+    assert (run.code, "training data changed" in run.output) == (2, True)
+    after = snapshot(finished)
+    assert [path.name for path in after if after[path] != before.get(path)] == ["train.log"]
+
+
+def test_more_epochs_extend_a_run(gacli, finished):
+    run = gacli("resume", finished, "epochs=4")
+    assert "Extending the run from 12 to 16 steps. The schedule is constant" in run.output
+    assert logged_steps(finished) == list(range(1, 17))
+    assert read_config(finished / "config.yaml").epochs == 4
+
+
+def test_an_extension_says_what_it_does_to_a_falling_schedule(tiny, finished):
+    folder = RunFolder(finished)
+    write_config(compose([*tiny, "schedule=cosine"]), folder.config)
+    (notice,) = plan_continuation(read_config(folder.config, ["epochs=5"]), folder).notices
+    assert "cosine schedule now reaches 0 at step 20" in notice.text
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [(json.dumps({"format_version": 2}), "format version 2"), ("{", "Remove that file")],
+)
+def test_a_result_that_this_version_cannot_read_is_refused(gacli, finished, content, named):
+    (finished / "result.json").write_text(content)
+    run = gacli("resume", finished)
+    assert (run.code, named in run.output) == (2, True)
+
+
+@pytest.mark.parametrize(("folder", "named"), [("absent", "not a folder"), (".", "no config.yaml")])
+def test_a_folder_without_a_run_is_refused(gacli, folder, named):
+    run = gacli("resume", folder)
+    assert (run.code, named in run.output) == (2, True)
+    assert not list(Path().iterdir())
+
+
+def test_a_run_without_a_checkpoint_starts_over(gacli, reference):
+    Path("run").mkdir()
+    shutil.copy(reference / "config.yaml", "run")
+    assert gacli("resume", "run").code == 0
+    assert result("run")["resumed_from_step"] is None
+    assert drift("run", reference) < 1e-4
+
+
+def test_one_fixed_command_starts_continues_and_keeps_what_it_first_resolved(
+    gacli, tiny, monkeypatch
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    multiplied = ["global_batch_size=null", "micro_batch_size=3", "accum_steps=5"]
+    command = ["train", *tiny, *multiplied, "precision=auto", "resume=auto"]
+    monkeypatch.setenv("MISHAP", mishap("terminate", step=3))
+    assert gacli(*command).code == 143
+    # Two replicas would multiply to 30.
+    assert gacli(*command, "strategy=mirrored").code == 0
+    (folder,) = Path("outputs").iterdir()
+    fields = ("resumed_from_step", "global_batch_size", "replicas", "micro_batch_size")
+    assert [result(folder)[field] for field in fields] == [3, 15, 2, 3]
+    assert "already finished" in gacli(*command).output
+
+    other = gacli(*command, f"run_dir={folder}", "seed=1")
+    assert (other.code, "seed: 0 in the run, 1 now" in other.output) == (2, True)

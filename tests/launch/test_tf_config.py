@@ -1,0 +1,202 @@
+"""Workers that each have a command of their own, and find one another through `TF_CONFIG`."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from gacli.config.cluster_sources import find_cluster
+from gacli.config.compose import compose
+from gacli.config.order import Order
+from gacli.launch.external import follow
+from gacli.launch.signals import Stop
+from tests.launch.processes import (
+    GACLI,
+    SYSTEM_PATH,
+    descendants,
+    finish,
+    free_ports,
+    is_alive,
+    running,
+    tf_config,
+    wait_for_mishap,
+    wait_until,
+)
+from tests.launch.recipe import drift, mishap, result, snapshot, write_data
+
+
+@pytest.fixture
+def addresses(monkeypatch):
+    """Two workers' addresses. The `gacli` fixture is the first."""
+    addresses = [f"127.0.0.1:{port}" for port in free_ports(2)]
+    monkeypatch.setenv("TF_CONFIG", tf_config(addresses, 0))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    return addresses
+
+
+@pytest.fixture
+def second_worker(addresses):
+    """Start the other one, from this process too, so that it costs no import."""
+    stop = Stop()
+
+    def start(*arguments, overrides=None):
+        config = compose(arguments)
+        cluster = find_cluster(config.strategy, {"TF_CONFIG": tf_config(addresses, 1)})
+        order = Order(config=config, cluster=cluster, overrides=overrides)
+        return thread.submit(follow, order, lambda event: None, stop)
+
+    with ThreadPoolExecutor(1) as thread:
+        yield start
+        stop.at_once = True
+
+
+def test_a_worker_without_the_folder_resumes_from_the_chiefs(
+    gacli, tiny, reference, second_worker, monkeypatch
+):
+    with monkeypatch.context() as alone:
+        alone.delenv("TF_CONFIG")
+        alone.setenv("MISHAP", mishap("terminate", step=5))
+        assert gacli("train", *tiny, "run_dir=run").code == 143
+    other = second_worker(overrides=("accum_steps=2",))
+    assert gacli("resume", "run", "accum_steps=2").code == 0
+    assert other.result().status == "finished"
+    assert (result("run")["workers"], result("run")["resumed_from_step"]) == (2, 5)
+    assert drift("run", reference) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("difference", "named"),
+    [
+        ("seed=1", "seed: 0 on the chief, 1 on worker 1"),
+        ("dataset.path=other.npz", "training data"),
+        ("strategy.devices=2", "unequal device counts"),
+    ],
+)
+def test_workers_that_differ_refuse_to_start(gacli, tiny, second_worker, difference, named):
+    write_data("other.npz", 50)
+    other = second_worker(*tiny, difference)
+    run = gacli("train", *tiny, "run_dir=run")
+    assert (run.code, named in run.output) == (2, True), run.output
+    assert (other.result().exit_code, named in other.result().cause) == (2, True)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(("resume", "code"), [("auto", 0), ("never", 2)])
+def test_a_chief_with_nothing_to_train_tells_the_others(
+    gacli, tiny, finished, second_worker, resume, code
+):
+    before = snapshot(finished)
+    command = [*tiny, f"run_dir={finished}", f"resume={resume}"]
+    other = second_worker(*command)
+    assert gacli("train", *command).code == other.result().exit_code == code
+    assert code == 0 or "already holds a run" in other.result().cause
+    assert snapshot(finished) == before
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_worker_that_never_arrives_is_named(gacli, tiny, addresses, monkeypatch, place):
+    monkeypatch.setenv("TF_CONFIG", tf_config(addresses, place))
+    run = gacli("train", *tiny, "strategy.join_timeout_seconds=0.5")
+    assert (run.code, f"({addresses[1 - place]}) did not arrive" in run.output) == (1, True)
+    assert Path("outputs").exists() == (place == 0)
+
+
+def test_a_port_that_is_taken_is_named(gacli, tiny, addresses):
+    with socket.create_server(("127.0.0.1", int(addresses[0].partition(":")[2]))):
+        run = gacli("train", *tiny)
+    assert (run.code, f"({addresses[0]}): the port is in use" in run.output) == (2, True)
+
+
+def test_the_chief_names_a_worker_that_dies(gacli, tiny, addresses, second_worker, monkeypatch):
+    monkeypatch.setenv("MISHAP", mishap("kill", step=2, worker=1))
+    other = second_worker(*tiny)
+    run = gacli("train", *tiny, "run_dir=run")
+    assert (run.code, f"Worker 1 ({addresses[1]}) died" in run.output) == (1, True), run.output
+    assert "SIGKILL" in other.result().cause
+
+
+def test_a_malformed_tf_config_exits_2(gacli, monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", "{'cluster': 1}")
+    run = gacli("train")
+    assert (run.code, "TF_CONFIG is malformed: it is not JSON" in run.output) == (2, True)
+    assert not Path("outputs").exists()
+
+
+def test_auto_accumulation_is_refused_where_gacli_cannot_restart_the_workers(gacli, addresses):
+    run = gacli("train", "accum_steps=auto")
+    assert (run.code, "accum_steps=auto must restart every worker" in run.output) == (2, True)
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces on one cable, each as the command prefix that enters it."""
+    ip = shutil.which("ip", path=SYSTEM_PATH)
+    names = [f"gacli-{os.getpid()}-{number}" for number in (1, 2)]
+    with ExitStack() as stack:
+        for name in names:
+            if not ip or subprocess.run([ip, "netns", "add", name], capture_output=True).returncode:
+                pytest.skip("needs iproute2, and the right to make network namespaces")
+            stack.callback(subprocess.run, [ip, "netns", "delete", name], check=True)
+        steps = [f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}"]
+        for number, name in enumerate(names, start=1):
+            steps += [f"-n {name} address add 10.0.0.{number}/24 dev cable"]
+            steps += [f"-n {name} link set {link} up" for link in ("lo", "cable")]
+        for step in steps:
+            subprocess.run([ip, *step.split()], check=True)
+        yield [[ip, "netns", "exec", name] for name in names]
+
+
+@pytest.mark.slow
+def test_two_hosts_survive_a_cut_cable_and_a_sigterm_without_shared_files(
+    two_hosts, tiny, reference, gacli, tmp_path
+):
+    homes = [tmp_path / "chief", tmp_path / "other"]
+
+    def start(stack, arguments, step):
+        commands = []
+        for index, (enter, home) in enumerate(zip(two_hosts, homes, strict=True)):
+            home.mkdir(exist_ok=True)
+            variables = {
+                "TF_CONFIG": tf_config(["10.0.0.1:15000", "10.0.0.2:15000"], index),
+                "MISHAP": mishap("wait", step=step, worker=1, once=tmp_path / f"at-{step}"),
+            }
+            command = running([*enter, *GACLI, *arguments], cwd=home, **variables)
+            commands.append(stack.enter_context(command))
+        return commands, wait_for_mishap(tmp_path / f"at-{step}", *commands)
+
+    def set_cable(state):
+        ip = two_hosts[1][0]
+        subprocess.run([*two_hosts[1], ip, "link", "set", "cable", state], check=True)
+
+    with ExitStack() as stack:
+        commands, _ = start(stack, ["train", *tiny, "run_dir=run"], step=5)
+        family = [pid for command in commands for pid in descendants(command.pid)]
+        set_cable("down")
+        cut = time.monotonic()
+        (tmp_path / "at-5.go").touch()
+        (chief_code, chief_said), (other_code, other_said) = map(finish, commands)
+    assert time.monotonic() - cut < 60
+    assert (chief_code, "Worker 1 (10.0.0.2:15000)" in chief_said) == (1, True), chief_said
+    assert (other_code, "Worker 0 (10.0.0.1:15000)" in other_said) == (1, True), other_said
+    wait_until(lambda: not any(map(is_alive, family)), seconds=30)
+
+    set_cable("up")
+    with ExitStack() as stack:
+        commands, _ = start(stack, ["resume", "run"], step=7)
+        commands[1].send_signal(signal.SIGTERM)
+        assert any("Stopping after this step" in line for line in commands[1].stdout)
+        (tmp_path / "at-7.go").touch()
+        assert [finish(command)[0] for command in commands] == [143, 143]
+    assert not list(homes[1].iterdir())
+    assert result("chief/run")["resumed_from_step"] == 4
+
+    assert gacli("resume", "chief/run").code == 0
+    assert result("chief/run")["resumed_from_step"] >= 7
+    assert drift("chief/run", reference) < 1e-4

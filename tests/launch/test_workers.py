@@ -1,0 +1,94 @@
+"""Real worker processes that gacli starts on this host."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.launch.processes import is_alive
+from tests.launch.recipe import (
+    EXAMPLES,
+    STEPS,
+    drift,
+    epoch_accuracies,
+    logged_steps,
+    mishap,
+    result,
+)
+
+
+@pytest.mark.parametrize(
+    ("layout", "replicas"),
+    [
+        (["strategy.workers=3", "accum_steps=2"], 3),
+        (["strategy.workers=2", "strategy.devices=2", "accumulation=optimizer"], 4),
+    ],
+)
+def test_workers_train_the_weights_of_one_device(gacli, tiny, reference, layout, replicas):
+    run = gacli("train", *tiny, "run_dir=run", "strategy.accelerator=cpu", *layout)
+    assert run.code == 0, run.output
+    assert drift("run", reference) < 1e-4
+    assert (result("run")["replicas"], result("run")["examples"]) == (replicas, 3 * EXAMPLES)
+    assert result("run")["metrics"] == pytest.approx(result(reference)["metrics"], rel=1e-4)
+    assert logged_steps("run") == list(range(1, STEPS + 1))
+    assert run.output.count("examples per step") == 1
+
+
+def test_a_run_that_loses_a_worker_resumes_on_one_device(gacli, tiny, reference, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("MISHAP", mishap("kill", step=7, worker=1))
+        run = gacli("train", *tiny, "run_dir=run", "strategy=multi_worker", "strategy.workers=2")
+    assert run.code == 1
+    assert re.search(r"worker 1 \(127.0.0.1:\d+\).*SIGKILL", result("run")["error"])
+
+    assert gacli("resume", "run", "strategy=one_device").code == 0
+    assert (result("run")["resumed_from_step"], result("run")["workers"]) == (6, 1)
+    assert result("run")["metrics"] == pytest.approx(result(reference)["metrics"], rel=1e-4)
+    assert drift("run", reference) < 1e-4
+
+
+def test_a_frozen_worker_is_given_up_and_the_cluster_restarts(
+    gacli, tiny, reference, tmp_path, monkeypatch
+):
+    frozen = tmp_path / "frozen"
+    monkeypatch.setenv("MISHAP", mishap("freeze", step=7, worker=1, once=frozen))
+    cluster = ["strategy.workers=2", "strategy.peer_timeout_seconds=6", "max_restarts=1"]
+    run = gacli("train", *tiny, "run_dir=run", *cluster)
+    assert run.code == 0, run.output
+    assert re.search(r"Worker 1 \(127.0.0.1:\d+\) has not answered for 6 s", run.output)
+    assert not is_alive(int(frozen.read_text()))
+    # From the middle of an epoch, so the running metrics had to come back too.
+    assert result("run")["resumed_from_step"] == 6
+    assert epoch_accuracies("run") == pytest.approx(epoch_accuracies(reference))
+    assert drift("run", reference) < 1e-4
+
+
+def test_sigterm_to_one_worker_checkpoints_the_whole_job(gacli, tiny, monkeypatch):
+    monkeypatch.setenv("MISHAP", mishap("terminate", step=5, worker=1))
+    run = gacli("train", *tiny, "run_dir=run", "strategy.workers=2")
+    assert (run.code, result("run")["status"], result("run")["steps"]) == (143, "interrupted", 5)
+    assert any("5" in path.name for path in Path("run/checkpoints").iterdir())
+
+
+@pytest.mark.slow
+def test_auto_finds_one_split_for_all_workers(gacli, tiny):
+    wide = ["model._target_=tests.launch.model.build_wide", "batch_norm.mode=keep", "epochs=1"]
+    limited = ["global_batch_size=28", "accum_steps=auto", "memory_limit=48MB"]
+    cluster = ["strategy.workers=2", "strategy.accelerator=cpu"]
+    run = gacli("train", *tiny, *wide, *limited, *cluster, "run_dir=run")
+    assert run.code == 0, run.output
+    assert (result("run")["accum_steps"], logged_steps("run")) == (2, [1, 2])
+
+
+def test_each_worker_decodes_only_its_share(gacli):
+    data = ["dataset._target_=tests.launch.model.Recorded", "dataset.cache=false"]
+    model = ["model._target_=tests.launch.model.build", "jit=false"]
+    sizes = ["global_batch_size=14", "epochs=1", "strategy.workers=2"]
+    run = gacli("train", *data, *model, *sizes, "run_dir=run")
+    assert run.code == 0, run.output
+    counts = [Counter(file.read_text().split()) for file in Path().glob("decoded-by-*")]
+    # Each reads all the data once to check it, and example 0 a few times more for its shape.
+    shares = [{int(i) for i, count in decoded.items() if count == 2} for decoded in counts]
+    assert len(shares) == 2 and min(map(len, shares)) >= 24
+    assert sorted([*shares[0], *shares[1]]) == list(range(1, EXAMPLES))
