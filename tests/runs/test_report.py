@@ -105,7 +105,7 @@ def test_every_point_counts_in_a_thinned_curve(seed):
     draw = random.Random(seed)
     count = draw.randrange(1, 5000)
     spike = draw.choice([0, count - 1, draw.randrange(count)])
-    thinned = thin([(step, float(step == spike)) for step in range(count)])
+    thinned = thin(range(count), [float(step == spike) for step in range(count)])
     assert len(thinned) == min(count, MOST_POINTS)
     [(step, _)] = [point for point in thinned if point[1]]
     assert abs(step - spike) <= count / MOST_POINTS

@@ -1,11 +1,14 @@
 """What a report reads from a run's folder."""
 
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from gacli.config.yaml_file import read_text, read_yaml
@@ -46,26 +49,24 @@ class Record:
 
     def read_curves(self) -> dict[str, list[Point]]:
         """Each logged number against the step, thinned."""
-        curves = defaultdict(list)
+        # Arrays, because a long run has millions of values.
+        steps: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        values: dict[str, array[float]] = defaultdict(lambda: array("d"))
         with _reading(self.folder.metrics):
             for logged in self.folder.read_metrics():
                 step = logged.pop("step")
                 for name, value in logged.items():
                     if is_number(value):
-                        curves[name].append((step, value))
-        return {name: thin(points) for name, points in curves.items()}
+                        steps[name].append(step)
+                        values[name].append(value)
+        return {name: thin(steps[name], values[name]) for name in steps}
 
 
-def thin(points: Sequence[Point]) -> list[Point]:
+def thin(steps: Sequence[float], values: Sequence[float]) -> list[Point]:
     """Replace runs of neighbours by their mean, so that every point still counts."""
-    if len(points) <= MOST_POINTS:
-        return list(points)
-    thinned = []
-    for place in range(MOST_POINTS):
-        start, end = (len(points) * edge // MOST_POINTS for edge in (place, place + 1))
-        steps, values = zip(*points[start:end], strict=True)
-        thinned.append((sum(steps) / len(steps), sum(values) / len(values)))
-    return thinned
+    count = min(len(steps), MOST_POINTS)
+    edges = [len(steps) * place // count for place in range(count + 1)]
+    return [(fmean(steps[start:end]), fmean(values[start:end])) for start, end in pairwise(edges)]
 
 
 def is_number(value: Any) -> bool:
