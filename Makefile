@@ -48,7 +48,8 @@ constraints:
 
 define install
 	$(if $(PYTHON),,$(error gacli needs Python 3.11, 3.12 or 3.13. Name one: make PYTHON=/path/to/python))
-	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	@echo "Setting up $(@D). The first time takes a few minutes."
+	@test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --constraint $< --editable ".[$(EXTRAS)$(MORE)]"
 	touch $@
 endef
