@@ -12,8 +12,13 @@ def follow_global_policy(model: keras.Model) -> None:
     """A saved layer keeps the policy that it was built under, whatever the global one is now."""
     policy = keras.config.dtype_policy().name
     layers = [model, *sublayers(model)]
-    # The head, which stays in float32, is the last layer that trains and all that follow it.
-    head = max((index for index, layer in enumerate(layers) if layer.weights), default=0)
+    weighted = [
+        index
+        for index, layer in enumerate(layers)
+        if layer.weights and not any(inner.weights for inner in sublayers(layer))
+    ]
+    # The last layer with weights and all that follow it stay in float32, unless that is everything.
+    head = weighted[-1] if len(weighted) > 1 else max(weighted, default=0) + 1
     for index, layer in enumerate(layers):
         if layer.dtype_policy.name in FLOAT32_WEIGHTS and not isinstance(
             layer, keras.layers.InputLayer

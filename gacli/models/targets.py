@@ -3,10 +3,13 @@
 import inspect
 import traceback
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from gacli.config.section import Target
 from gacli.errors import GacliError, UserError, did_you_mean
+
+PACKAGE = f"{Path(__file__).parents[1]}/"
 
 
 def instantiate(config: Target, key: str, defaults: Mapping[str, Any] | None = None) -> Any:
@@ -48,7 +51,7 @@ def describe(error: Exception) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not any(part in frame.filename for part in ("site-packages", "/gacli/", "<"))
+        if not frame.filename.startswith(("<", PACKAGE)) and "-packages" not in frame.filename
     ]
     where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     # Keras marks the cause in bold, and follows it with every argument of the call.

@@ -1,5 +1,6 @@
 """`gacli evaluate`: a run's model scored on its validation data, or on other data."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from gacli.models.head import Head
 from gacli.models.scores import IGNORED_LABEL, labels_for
 from gacli.runs.evaluation import Evaluation
 from gacli.training.assembly import load_data, sample
+from gacli.training.state import metric_results
 from gacli.training.tasks import Objective, objective
 from gacli.training.trained import Trained, open_trained
 
@@ -71,16 +73,15 @@ def score(
         if pairs is not None:
             np.add.at(confusion, tuple(pairs.numpy()), 1)
 
+    # A loss that reduces by "sum" is reported per step, as in training.
+    steps = math.ceil(split.size / (trained.config.global_batch_size or split.size))
     loss = sum(
-        term._replace(total=total).over(count)
+        total / (count if term.averaged else steps)
         for term, (total, count) in zip(terms, sums, strict=True)
+        if count
     )
-    metrics = {"loss": float(loss) + float(weight_penalty(model.trainable_weights))}
-    for metric in goal.metrics:
-        result = metric.result()
-        named = result if isinstance(result, dict) else {metric.name: result}
-        metrics |= {name: float(np.mean(value)) for name, value in named.items()}
-    return metrics, confusion
+    loss += float(weight_penalty(model.trainable_weights))
+    return {"loss": float(loss)} | metric_results(goal.metrics), confusion
 
 
 def first_target(data: Data) -> tf.Tensor:

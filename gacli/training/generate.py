@@ -36,8 +36,10 @@ def continuations(
             if token == end:
                 break
             tokens.append(token)
-        new = tokens[given:]
-        text = tokenizer.decode(new) if tokenizer else "".join(f" {token}" for token in new)
+        if tokenizer:  # Decoded with the prompt, as some tokenizers drop a leading space.
+            text = tokenizer.decode(tokens)[len(tokenizer.decode(tokens[:given])) :]
+        else:
+            text = "".join(f" {token}" for token in tokens[given:])
         yield {"prompt": prompt, "continuation": text}
 
 

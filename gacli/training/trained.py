@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
 
-from gacli.config.models import ApplicationConfig, HubConfig
+from gacli.config.models import HubConfig
 from gacli.config.schema import Config
 from gacli.config.section import Target
+from gacli.config.strategy import StrategyConfig
 from gacli.data.source import DataInfo, Tokenizer
 from gacli.errors import UserError
 from gacli.models import file, hub
@@ -18,6 +19,7 @@ from gacli.models.head import Head
 from gacli.models.outputs import Misfit, Outputs, classifier_head, probe
 from gacli.models.problem import Problem
 from gacli.runs.folder import RunFolder
+from gacli.strategies.devices import choose_devices, set_up_devices
 from gacli.training.assembly import allow_imports, load_data, outputs_of, problem_of, sample
 
 
@@ -53,8 +55,9 @@ class Trained:
 
 def open_trained(config: Config, path: Path) -> Trained:
     """Load `path`, a model in a run's folder, on this host's first GPU or its CPU."""
-    for gpu in tf.config.list_physical_devices("GPU"):
-        tf.config.experimental.set_memory_growth(gpu, True)
+    accelerator: Literal["cpu", "auto"] = "cpu" if config.strategy.accelerator == "cpu" else "auto"
+    strategy = StrategyConfig(name="one_device", accelerator=accelerator)
+    set_up_devices(choose_devices(strategy, len(tf.config.list_physical_devices("GPU"))), None)
     allow_imports(config)
     folder = RunFolder(path.parent)
     info = DataInfo.from_json(folder.data_info.read_text("utf-8"))
@@ -85,11 +88,9 @@ def load_model(config: Config, path: Path, problem: Problem, example: Any) -> ke
     try:
         return file.load(path, getattr(source, "custom_objects", ()))
     except UserError:
-        if not isinstance(source, Target | ApplicationConfig):
+        if not isinstance(source, Target):
             raise
     # The file refers to code, which safe mode does not run. The config says where that code is.
-    if isinstance(source, ApplicationConfig):
-        source = source.model_copy(update={"pretrained": False})
     keras.config.set_dtype_policy(config.precision)
     model = build_model(source, problem)
     probe(model, example)

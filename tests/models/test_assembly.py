@@ -97,6 +97,12 @@ def test_a_file_keeps_its_weights_and_follows_the_precision(assembled, policy):
     np.testing.assert_array_equal(assembled(*FILE).model(X), saved(X))
 
 
+def test_a_file_of_one_layer_follows_the_precision_too(assembled, policy):
+    save(layers.Dense(3))
+    policy("mixed_float16")
+    assert assembled(*FILE).model(X).dtype == tf.float16
+
+
 def test_a_file_runs_no_code_but_what_the_config_names(assembled):
     save(layers.Lambda(lambda x: x), layers.Dense(3))
     with pytest.raises(UserError, match="holds Python code"):

@@ -1,5 +1,7 @@
 import json
 import zipfile
+from dataclasses import replace
+from unittest.mock import Mock
 
 import keras
 import numpy as np
@@ -118,13 +120,21 @@ def test_freeze_takes_patterns_at_any_depth():
         freeze(model, ["*"])
 
 
-def test_an_application_gets_its_own_preprocessing_and_least_size(tmp_path):
-    model = built("application", IMAGES, name="VGG16", pretrained=False)
-    model.save(tmp_path / "model.keras")
+def test_an_application_gets_its_own_weights_and_preprocessing(tmp_path, monkeypatch):
+    published = keras.applications.VGG16(include_top=False, weights=None)
+    published.save_weights(tmp_path / "vgg.weights.h5")
+    download = "keras.src.utils.file_utils.get_file"
+    monkeypatch.setattr(download, lambda *_, **__: str(tmp_path / "vgg.weights.h5"))
+    built("application", IMAGES, name="VGG16").save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")
+
+    # Grey, and smaller than the 32 pixels that the network needs.
     grey = np.random.default_rng(0).random((1, 11, 9, 1), "float32")
-    backbone = model.get_layer("backbone")
-    prepare = keras.Model(model.input, model.get_layer("pool").input)
     pixels = keras.ops.image.resize(np.repeat(grey, 3, -1) * 255, (224, 224)).numpy()
-    expected = backbone(keras.applications.vgg16.preprocess_input(pixels)).numpy()
-    np.testing.assert_allclose(prepare(grey), expected, atol=1e-4 * expected.max())
+    features = published(keras.applications.vgg16.preprocess_input(pixels)).numpy()
+    kernel, bias = model.get_weights()[-2:]
+    np.testing.assert_allclose(model(grey), features.mean((1, 2)) @ kernel + bias, atol=1e-4)
+
+    monkeypatch.setattr(download, Mock(side_effect=Exception("URL fetch failure")))
+    with pytest.raises(UserError, match=r"URL fetch failure.*model\.pretrained=false"):
+        built("application", replace(IMAGES, input_shape=(32, 32, 3)), name="VGG16")

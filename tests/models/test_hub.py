@@ -80,3 +80,24 @@ def test_a_language_model_gets_its_own_tokenizer_and_ignores_padding():
 def test_a_preset_that_is_not_there_is_named(tmp_path):
     with pytest.raises(UserError, match=r"cannot load '.*absent'"):
         own_tokenizer(hub_config(str(tmp_path / "absent")))
+
+
+def test_a_text_classifier_from_a_folder_ignores_padding(tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad"]
+    sizes = {"num_layers": 1, "num_heads": 2, "hidden_dim": 8, "intermediate_dim": 8}
+    keras_hub.models.BertBackbone(len(words), max_sequence_length=6, **sizes).save_to_preset(
+        tmp_path
+    )
+    keras_hub.tokenizers.BertTokenizer(vocabulary=words).save_to_preset(tmp_path)
+    config = hub_config(str(tmp_path))
+    tokenizer = own_tokenizer(config)
+    assert [tokenizer.start_id, *tokenizer.encode("bad good"), tokenizer.end_id] == [2, 6, 5, 3]
+
+    text = {"input_dtype": "int32", "target_shape": (), "classes": 3, "vocabulary_size": 7}
+    model = build_model(config, Problem(task="classification", input_shape=(6,), **text))
+    ids = np.array([[2, 6, 5, 3]])
+    unpadded = {"token_ids": ids, "padding_mask": ids * 0 + 1, "segment_ids": ids * 0}
+    padded = np.pad(ids, [(0, 0), (0, 2)])
+    np.testing.assert_allclose(model(padded), model.layers[-1](unpadded), atol=1e-7)
+    with pytest.raises(UserError, match="at most 6 tokens"):
+        build_model(config, Problem(task="classification", input_shape=(7,), **text))
