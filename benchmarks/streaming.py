@@ -2,8 +2,9 @@
 
     python -m benchmarks.streaming
 
-Each run is `gacli train` with the CNN at its default cache setting, in a process of its own, for
-the same number of steps. Memory is the largest resident size of any of the run's processes.
+Each run is `gacli train` at its default cache setting, for the same number of steps. The model is
+one dense layer, so that reading the data is most of the work.
+Memory is the largest resident size of any of the run's processes.
 """
 
 import argparse
@@ -55,7 +56,11 @@ def write_tfds(folder, count):
         for i, (content, label) in enumerate(photographs(count))
     )
     builder = tfds.dataset_builders.store_as_tfds_dataset(
-        "photographs", "1.0.0", tfds.features.FeaturesDict(features), {"train": examples}, folder
+        "photographs",
+        "1.0.0",
+        tfds.features.FeaturesDict(features),
+        {"train": examples},
+        data_dir=folder,
     )
     return [
         "dataset=tfds",
@@ -67,7 +72,7 @@ def write_tfds(folder, count):
 
 def train(overrides, run_dir, steps):
     """Return the peak resident megabytes and the microseconds per example."""
-    recipe = ["model=cnn", "global_batch_size=16", "dataset.validation_fraction=0"]
+    recipe = ["model.hidden=[]", "global_batch_size=64", "dataset.validation_fraction=0"]
     command = [Path(sys.executable).with_name("gacli"), "train", *overrides, *recipe]
     run = psutil.Popen(
         [*command, f"max_steps={steps}", f"run_dir={run_dir}"], stdout=subprocess.DEVNULL

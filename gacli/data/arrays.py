@@ -59,8 +59,8 @@ def _from_arrays(arrays: dict[str, np.ndarray], config: DatasetConfig, request: 
     if test:
         _require_alike(train.store, test.store)
     parts = divide(train, test, config, request, lambda: train.store[1], default_fraction=0)
-    info = _describe([part.store for part in (train, test) if part], train.fingerprint, request)
-    checks.require_same_shapes(info, request.saved)
+    found = [extremes(*part.store[:2]) for part in (train, test) if part]
+    info = describe(*train.store[:2], found, train.fingerprint, request)
     unused = [
         f"The array '{name}' is not used.{did_you_mean(name, set(KEYS) - set(arrays))}"
         for name in arrays
@@ -70,7 +70,7 @@ def _from_arrays(arrays: dict[str, np.ndarray], config: DatasetConfig, request: 
     return Data(
         train=train_split,
         validation=validation_split,
-        info=request.saved or info,
+        info=info,
         notices=(*unused, *parts.notices),
     )
 
@@ -113,16 +113,26 @@ def _require_alike(train: Examples, test: Examples) -> None:
             )
 
 
-def _describe(splits: list[Examples], fingerprint: str, request: Request) -> DataInfo:
-    x, y, _ = splits[0]
-    largest_label = max(int(targets.max()) for _, targets, _ in splits)
+def extremes(x: np.ndarray, y: np.ndarray) -> tuple[float, float, float]:
+    """Return the smallest input, the largest input and the largest target."""
+    return float(x.min()), float(x.max()), float(y.max())
+
+
+def describe(
+    x: np.ndarray,
+    y: np.ndarray,
+    all_extremes: list[tuple[float, float, float]],
+    fingerprint: str,
+    request: Request,
+) -> DataInfo:
+    """Describe examples like these, given the `extremes` of every piece of every split."""
+    _, largest_input, largest_label = map(int, np.max(all_extremes, axis=0))
     vocabulary_size = None
-    if x.dtype == np.int32 and all(inputs.min() >= 0 for inputs, _, _ in splits):
-        vocabulary_size = 1 + max(int(inputs.max()) for inputs, _, _ in splits)
+    if x.dtype == np.int32 and min(smallest for smallest, _, _ in all_extremes) >= 0:
         if request.task == "language_model":
-            vocabulary_size = max(vocabulary_size, largest_label + 1)
-            largest_label = vocabulary_size - 1
-    return DataInfo(
+            largest_input = largest_label = max(largest_input, largest_label)
+        vocabulary_size = largest_input + 1
+    info = DataInfo(
         input_shape=x.shape[1:],
         input_dtype="int32" if x.dtype == np.int32 else "float32",
         target_shape=y.shape[1:],
@@ -131,6 +141,8 @@ def _describe(splits: list[Examples], fingerprint: str, request: Request) -> Dat
         preprocessing={"stored_dtype": str(x.dtype)},
         fingerprint=fingerprint,
     )
+    checks.require_like_saved(info, request.saved)
+    return request.saved or info
 
 
 def _as_split(part: Part[Examples]) -> Split:

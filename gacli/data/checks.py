@@ -61,7 +61,7 @@ def count_classes(largest_label: int, task: str, saved: DataInfo | None) -> int 
     return largest_label + 1
 
 
-def require_same_shapes(info: DataInfo, saved: DataInfo | None) -> None:
+def require_like_saved(info: DataInfo, saved: DataInfo | None) -> None:
     if not saved:
         return
     found = (info.input_dtype, info.input_shape, info.target_shape)
@@ -71,6 +71,11 @@ def require_same_shapes(info: DataInfo, saved: DataInfo | None) -> None:
         raise UserError(
             f"The data has {form.format(*found)}, but the run was trained on "
             f"{form.format(*wanted)}."
+        )
+    if info.class_names and saved.class_names and info.class_names != saved.class_names:
+        raise UserError(
+            f"The data's classes ({', '.join(info.class_names[:5])} …) are not those that the run "
+            f"was trained on ({', '.join(saved.class_names[:5])} …)."
         )
     require_known_tokens(info.vocabulary_size, saved)
 

@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from gacli.config.datasets import CustomDatasetConfig
 from gacli.data import checks
+from gacli.data.arrays import describe, extremes
 from gacli.data.holdout import Part, divide, whole
-from gacli.data.source import Data, DataInfo, Examples, Request, Split
+from gacli.data.source import Data, Examples, Request, Split
 from gacli.data.splits import Read, chunks, digest, from_reader
 from gacli.errors import UserError
 
@@ -26,8 +27,7 @@ class Surveyed:
     read: Read
     labels: np.ndarray
     """Each example's class, or 0 where it does not have exactly one."""
-    largest_label: int
-    token_range: tuple[int, int]
+    extremes: list[tuple[float, float, float]]
 
 
 def open_custom(config: CustomDatasetConfig, request: Request) -> Data:
@@ -81,22 +81,8 @@ def _serve(splits: Mapping[str, Any], config: CustomDatasetConfig, request: Requ
     parts = divide(train, validation, config, request, lambda: train.store.labels, 0)
 
     x, y = tf.nest.flatten(first[0])[0], tf.nest.flatten(first[1])[0]
-    largest_label = max(part.store.largest_label for part in found.values())
-    tokens = [token for part in found.values() for token in part.store.token_range]
-    vocabulary_size = max(tokens) + 1 if x.dtype == np.int32 and min(tokens) >= 0 else None
-    if vocabulary_size and request.task == "language_model":
-        vocabulary_size = max(vocabulary_size, largest_label + 1)
-        largest_label = vocabulary_size - 1
-    info = DataInfo(
-        input_shape=x.shape[1:],
-        input_dtype="int32" if x.dtype == np.int32 else "float32",
-        target_shape=y.shape[1:],
-        classes=checks.count_classes(largest_label, request.task, request.saved),
-        vocabulary_size=vocabulary_size,
-        preprocessing={"stored_dtype": str(x.dtype)},
-        fingerprint=train.fingerprint,
-    )
-    checks.require_same_shapes(info, request.saved)
+    all_extremes = [piece for part in found.values() for piece in part.store.extremes]
+    info = describe(x, y, all_extremes, train.fingerprint, request)
 
     def as_split(part: Part[Surveyed]) -> Split:
         return from_reader(part.store.read, part.indices, part.fingerprint, config.cache)
@@ -105,7 +91,7 @@ def _serve(splits: Mapping[str, Any], config: CustomDatasetConfig, request: Requ
     return Data(
         train=train_split,
         validation=validation_split,
-        info=request.saved or info,
+        info=info,
         notices=parts.notices,
     )
 
@@ -120,17 +106,15 @@ def _survey(split: Any, name: str, task: str) -> Part[Surveyed]:
         return _check(read_raw(indices), f"{name}[{indices[0]}:]", task)
 
     form = _form(read(np.arange(1)))
-    hashes, labels, largest, tokens = [], [], [], []
+    hashes, labels, found = [], [], []
     for chunk in chunks(np.arange(size)):
         if _form(examples := read(chunk)) != form:
             raise UserError(f"{name}[0] has {form}, but {name}[{chunk[0]}] has {_form(examples)}.")
         x, y = tf.nest.flatten(examples[0])[0], tf.nest.flatten(examples[1])[0]
         hashes.append(digest(*tf.nest.flatten(examples)))
         labels.append(y if y.ndim == 1 else np.zeros(len(y)))
-        largest.append(int(y.max()))
-        tokens += [int(x.min()), int(x.max())]
-    surveyed = Surveyed(read, np.concatenate(labels), max(largest), (min(tokens), max(tokens)))
-    return whole(surveyed, size, digest(*hashes))
+        found.append(extremes(x, y))
+    return whole(Surveyed(read, np.concatenate(labels), found), size, digest(*hashes))
 
 
 def _index(split: Any, name: str) -> tuple[Any, int]:
@@ -191,9 +175,9 @@ def _check(arrays: tuple[Any, ...], name: str, task: str) -> Examples:
 
 
 def _form(arrays: Any, batch_axes: int = 1, dtypes: bool = True) -> Any:
-    def describe(array: np.ndarray | None) -> str | None:
+    def name(array: np.ndarray | None) -> str | None:
         if array is None:
             return None
         return f"{array.dtype if dtypes else ''}{list(array.shape[batch_axes:])}"
 
-    return tf.nest.map_structure(describe, arrays)
+    return tf.nest.map_structure(name, arrays)

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from gacli.config.datasets import DatasetConfig
+from gacli.config.datasets import DatasetConfig, RecordFileConfig
 from gacli.data.source import Request
 from gacli.data.splits import digest
 from gacli.errors import UserError
@@ -58,7 +58,10 @@ def divide(
 ) -> Parts[Store]:
     """Apply `dataset.validation_fraction`. `labels` is called only if they must be stratified."""
     if request.saved and request.saved.fingerprint != train.fingerprint:
-        return Parts(train, validation or train)  # new data under evaluation: none of it trained
+        # New data under evaluation, none of which trained. A second file is still the run's own.
+        if validation and isinstance(config, RecordFileConfig):
+            return Parts(train, train, ("Scoring dataset.path, and not dataset.validation_path.",))
+        return Parts(train, validation or train)
     fraction = config.validation_fraction
     if fraction is None and validation:
         return Parts(train, validation)

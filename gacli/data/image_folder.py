@@ -66,7 +66,7 @@ def open_image_folder(config: ImageFolderConfig, request: Request) -> Data:
         class_names=classes,
         fingerprint=train.fingerprint,
     )
-    checks.require_same_shapes(info, request.saved)
+    checks.require_like_saved(info, request.saved)
     train_split, validation_split = parts.map(as_split)
     return Data(
         train=train_split,

@@ -27,6 +27,10 @@ from gacli.data.splits import digest, from_reader
 from gacli.errors import UserError
 
 MAX_UNASKED_CATEGORIES = 1000
+NO_CLASS = (
+    "To predict a number, set task=regression. "
+    "If these are classes, list the column in dataset.categorical."
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ def open_csv(config: CsvConfig, request: Request) -> Data:
         columns = [learn_column(name, values[rows]) for name, values in train.store.inputs.items()]
     classes = target = None
     if request.task == "classification":
-        classes = learn_classes(labels[rows], saved, f"The column '{config.label}'")
+        classes = _learn_classes(train.store, config, saved)
     else:
         target = learn_scaling(config.label, labels[rows])
 
@@ -117,10 +121,9 @@ def _read_table(
 ) -> Part[Table]:
     label = sheet.column(config.label)
     cells = sheet.cells[label]
-    is_declared = label in map(sheet.column, config.categorical)
     # Classes 1, 1.0 and "1,0" are one class; a column of "1", "2" and "3+" is read as written.
     is_number = request.task == "regression" or (
-        not is_declared
+        not _label_is_categorical(config)
         and (readings := read_both_ways(cells)).is_mostly_numbers
         and bool((readings.numeric | readings.missing).all())
     )
@@ -131,30 +134,34 @@ def _read_table(
             f"{sheet.place(int(empty.argmax()), label)}: the label is missing. "
             "Fill it in, or remove the row."
         )
-    if request.task == "classification" and not is_declared:
+    if request.task == "classification" and is_number:
         labels = _as_class_names(sheet, label, labels)
     content = [digest(*v) if v.dtype == object else v for v in (*values.values(), labels)]
     return whole(Table(sheet, values, labels), len(labels), digest(*content))
 
 
-def _as_class_names(sheet: Sheet, label: str, labels: np.ndarray) -> np.ndarray:
-    remedy = (
-        "To predict a number, set task=regression. "
-        "If these are classes, list the column in dataset.categorical."
-    )
-    if labels.dtype != object:
-        if (fractional := labels % 1 != 0).any():
-            first = int(fractional.argmax())
-            raise UserError(
-                f"{sheet.place(first, label)}: {labels[first]:g} is not a class. {remedy}"
-            )
-        labels = np.array([str(int(number)) for number in labels], object)
-    if look_unique(labels):
+def _as_class_names(sheet: Sheet, label: str, numbers: np.ndarray) -> np.ndarray:
+    if (fractional := numbers % 1 != 0).any():
+        first = int(fractional.argmax())
         raise UserError(
-            f"'{sheet.path}', column '{label}': {len(set(labels)):,} different labels in "
-            f"{len(labels):,} rows are too many to be classes. {remedy}"
+            f"{sheet.place(first, label)}: {numbers[first]:g} is not a class. {NO_CLASS}"
         )
-    return labels
+    return np.array([str(int(number)) for number in numbers], object)
+
+
+def _learn_classes(table: Table, config: CsvConfig, saved: DataInfo | None) -> tuple[str, ...]:
+    sheet, labels = table.sheet, table.labels
+    place = f"'{sheet.path}', column '{config.label}'"
+    if not (saved or _label_is_categorical(config)) and look_unique(labels):
+        raise UserError(
+            f"{place}: {len(set(labels)):,} different labels in {len(labels):,} rows are too many "
+            f"to be classes. {NO_CLASS}"
+        )
+    return learn_classes(labels, saved, place)
+
+
+def _label_is_categorical(config: CsvConfig) -> bool:
+    return config.label.casefold() in (name.casefold() for name in config.categorical)
 
 
 def _refuse_free_text(table: Table, asked_for: set[str]) -> None:

@@ -77,14 +77,19 @@ def open_text(config: TextConfig, request: Request) -> Data:
 
     texts = Parts(*parts.map(as_texts), (*note_near_twins(classes), *parts.notices))
     data = tokenize(texts, info, request, config.sequence_length, config.cache)
-    checks.require_same_shapes(data.info, request.saved)
+    checks.require_like_saved(data.info, request.saved)
     return replace(data, info=request.saved or data.info)
 
 
 def _read(path: Path, config: TextConfig, task: str) -> Part[Corpus]:
     label = None if task == "language_model" else config.label
     entries = read_entries(
-        path, format=config.format, encoding=config.encoding, input=config.input, label=label
+        path,
+        format=config.format,
+        encoding=config.encoding,
+        input=config.input,
+        label=label,
+        named=config.input != TextConfig.model_fields["input"].default,
     )
     if not entries:
         raise UserError(f"'{path}' has a header, but no lines below it.")

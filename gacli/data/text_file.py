@@ -27,10 +27,12 @@ def read_entries(
     input: str,
     label: str | None,
     classes: Collection[str] | None = None,
+    named: bool = False,
 ) -> list[Entry]:
     """Skip blank lines. With `label`, each entry has the label that it gives, if it gives one.
 
     With `classes`, what follows a plain line's last tab is a label only if it is one of them.
+    With `named`, the file must have a field or column called `input`.
     """
     numbered = enumerate(read_lines(path, encoding), start=1)
     lines: Iterator[tuple[int, str]]
@@ -40,12 +42,17 @@ def read_entries(
     lines = itertools.chain([first], lines)
     if format == "jsonl" or (format == "auto" and _looks_like_json(path, first[1])):
         return [_json_entry(path, number, line, input, label) for number, line in lines]
+    header = [_unquote(cell).strip().casefold() for cell in first[1].split("\t")]
+    if input.casefold() in header and (label or named):
+        next(lines)
+        return list(_entries_under(header, path, lines, input.casefold(), (label or "").casefold()))
+    if named:
+        raise UserError(
+            f"dataset.input is '{input}', but '{path}' is not JSON Lines, and its first line is "
+            "not a tab-separated header with that name."
+        )
     if label is None:
         return [Entry(number, line.rstrip(), None) for number, line in lines]
-    header = [_unquote(cell).strip().casefold() for cell in first[1].split("\t")]
-    if input.casefold() in header:
-        next(lines)
-        return list(_entries_under(header, path, lines, input.casefold(), label.casefold()))
     return [_tabbed_entry(number, line, classes) for number, line in lines]
 
 

@@ -2,6 +2,7 @@
 
 import os
 import struct
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -102,8 +103,11 @@ def _open_data_source(builder: Any, split: str) -> Part[ReadRecords]:
         split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES
     )
 
+    one_at_a_time = threading.Lock()  # its readers keep a position
+
     def read(indices: np.ndarray) -> list[bytes]:
-        return list(source.__getitems__(indices.tolist()))
+        with one_at_a_time:
+            return list(source.__getitems__(indices.tolist()))
 
     size = len(source)
     sample = np.unique(np.linspace(0, size - 1, _FINGERPRINT_SAMPLES).astype(int))

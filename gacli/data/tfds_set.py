@@ -59,7 +59,7 @@ def open_tfds(config: TfdsConfig, request: Request) -> Data:
         data = serve(parts, inputs, label, info, config, request)
     except images.BadImage as error:
         raise UserError(f"Cannot decode an image in '{builder.data_dir}': {error}.") from error
-    checks.require_same_shapes(data.info, request.saved)
+    checks.require_like_saved(data.info, request.saved)
     return replace(data, info=request.saved or data.info)
 
 

@@ -73,12 +73,12 @@ def _open_table(path: Path, info: DataInfo) -> Opened:
 
 
 def _open_text(path: Path, info: DataInfo, tokenizer: Tokenizer | None) -> Opened:
-    options = {"format": "auto", "encoding": None, **info.preprocessing}
+    options = info.preprocessing
     sequencer = choose_sequencer(tokenizer, info.input_shape[0], info)
     entries = read_entries(
         path,
-        format=options["format"],
-        encoding=options["encoding"],
+        format="lines" if options.get("format") == "lines" else "auto",
+        encoding=options.get("encoding"),
         input=options["input"],
         label=info.label_name,
         classes=info.class_names,

@@ -189,7 +189,8 @@ def test_other_files_are_read_with_the_training_files_scaling(load, table, write
     labelled = write("kind,rooms,city,size\nhouse,2,,77\nhouse,3,Zürich,1250.5\n", "other.csv")
     evaluated = load("csv", path=labelled, label="kind", saved=info)
     validated = table(CLEAN, validation_path=labelled, validation_fraction=None)
-    for split in (evaluated.validation, validated.validation):
+    overridden = load("csv", path=labelled, validation_path=write(CLEAN), label="kind", saved=info)
+    for split in (evaluated.validation, validated.validation, overridden.validation):
         np.testing.assert_equal(everything(split), [expected, [1, 1]])
     with pytest.raises(UserError, match="no column 'rooms'"):
         list(read_inputs(write("city,size\nx,1\n", "new.csv"), info))

@@ -116,6 +116,13 @@ def test_bad_lines_are_named(text, content, message):
         text(content, "classification")
 
 
+def test_a_named_input_must_be_in_the_file(text, fetch):
+    data = text("id\tbody\n7\ta\n", input="body", sequence_length=2)
+    assert fetch(data.train)[1].tolist() == [[98, EDGE]]
+    with pytest.raises(UserError, match="not a tab-separated header"):
+        text("id,body\n7,a\n", input="body")
+
+
 def test_an_endless_line_is_refused(text):
     with pytest.raises(UserError, match="line 2: it is over the limit of 10,000,000 characters"):
         text("short\n" + "x" * (MAX_LINE_CHARACTERS + 1))

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -104,6 +105,12 @@ def test_images_of_varying_size_are_resized(scrapbook, fetch):
     assert (data.info.input_shape, data.info.classes) == ((21, 29, 3), SIZE)
     assert (x == y[:, None, None, None]).all()
     assert scrapbook(image_size=4, channels=1).info.input_shape == (4, 4, 1)
+
+
+def test_evaluation_refuses_a_set_with_other_classes(scrapbook):
+    saved = replace(scrapbook().info, class_names=("c", "b", "a"))
+    with pytest.raises(UserError, match="not those that the run was trained on"):
+        scrapbook(saved=saved)
 
 
 def test_text_features(scrapbook, fetch):
