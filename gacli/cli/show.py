@@ -41,17 +41,18 @@ def composed_config(composed: DictConfig, part: str, package: str | None, resolv
 
 
 def jobs(sweep: "Plan") -> str:
-    goal = f"ranked by {sweep.goal.metric} ({sweep.goal.direction})"
     if sweep.is_search:
         from gacli.launch.sweep.space import Space
 
         space, search = Space(sweep), sweep.settings.search
         space.check()
         pruning = "with" if search.prune else "without"
-        head = f"{counted(space.budget, 'trial')} by {search.sampler}, {pruning} early stopping"
-        return "\n".join([f"{head}, {goal}:", *(f"  {each.input_line}" for each in sweep.swept)])
-    lines = [f"{n:>4}  {sweep.describe(job)}" for n, (job, _) in enumerate(sweep.jobs())]
-    return "\n".join([f"{counted(len(lines), 'job')}, {goal}:", *lines])
+        size = f"{counted(space.budget, 'trial')} by {search.sampler}, {pruning} early stopping"
+        lines = [f"  {each.input_line}" for each in sweep.swept]
+    else:
+        lines = [f"{n:>4}  {sweep.describe(job)}" for n, (job, _) in enumerate(sweep.jobs())]
+        size = counted(len(lines), "job")
+    return "\n".join([f"{size}, ranked by {sweep.goal.metric} ({sweep.goal.direction}):", *lines])
 
 
 def plan(config: Config, composed: DictConfig) -> str:

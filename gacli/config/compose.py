@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import MISSING, DictConfig, OmegaConf
@@ -51,7 +51,7 @@ def compose(arguments: Sequence[str]) -> Config:
 def resolve(composed: DictConfig, only: Iterable[str] | None = None) -> dict[str, Any]:
     """The job's keys as plain values, with interpolations followed."""
     if "hydra" in composed:
-        HydraConfig.instance().cfg = composed  # for `${hydra:...}`
+        HydraConfig.instance().cfg = cast(Any, composed)  # for `${hydra:...}`
     try:
         keys: dict[str, Any] = {}
         for key in map(str, only or composed):

@@ -40,17 +40,24 @@ def explain(
             lines.append(_unknown(key, value, schema, given or {}))
         elif kind == "missing" and key in TARGETED and schema is Config:
             lines.append(f"No {key} is chosen. Put `- config` first in your defaults list.")
+        elif key in GROUPS and isinstance(value, str):
+            lines.append(
+                f"In a file, choose an option in the defaults list, not with `{key}: {value}`:\n"
+                f"  defaults:\n    - config\n    - override /{key}: {value}\n    - _self_"
+            )
         elif kind == "missing":
             lines.append(f"{key} is required. Set it with {key}=...")
         elif kind == "value_error" and isinstance(value, dict):
-            lines.append(_reason(details[0]))
+            reason = _reason(details[0])
+            lines.append(reason if key in reason else f"{key}: {reason}")
         else:
             words = choices(fields[key]) if key in fields and isinstance(value, str) else []
-            lines.append(
-                f"{key}={_shown(value)}: {_cause(details)}{did_you_mean(value, words)}"
+            hint = (
+                did_you_mean(value, [word for word in words if value in word] or words)
                 if words
-                else f"{key}={_shown(value)}: {_cause(details)}"
+                else ""
             )
+            lines.append(f"{key}={_shown(value)}: {_cause(details)}{hint}")
     return "\n".join(lines)
 
 
@@ -114,7 +121,7 @@ def _unknown(key: str, value: Any, schema: type[BaseModel], given: Mapping[str, 
         if key in known:
             names = ", ".join(name.partition(".")[2] for name in own if "_target_" not in name)
             return f"{key} belongs to another {group} than the chosen one, whose keys are {names}."
-        known = {name: None for name in known if name in own or not name.startswith(f"{group}.")}
+        known = own | {name: field for name, field in known.items() if name.split(".")[0] != group}
     candidates = [*known, *(GROUPS if schema is Config else ())]
     return f"Unknown key '{key}'.{_suggestion(key, candidates)}"
 

@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import random
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -75,8 +77,9 @@ def values_of(override: Override) -> list[str]:
     sweep = override.value()
     if isinstance(sweep, RangeSweep) and not isinstance(sweep.range(), range):
         # Hydra adds binary fractions, so that range(0.1,0.4,0.1) gives 0.30000000000000004.
-        rounded = (float(f"{value:.12g}") for value in override.sweep_iterator())
-        return [repr(value) for value in rounded if value != sweep.stop]
+        start, stop, step = (Decimal(repr(end)) for end in (sweep.start, sweep.stop, sweep.step))
+        values = [repr(float(start + n * step)) for n in range(math.ceil((stop - start) / step))]
+        return random.sample(values, len(values)) if sweep.shuffle else values
     return list(override.sweep_string_iterator())
 
 

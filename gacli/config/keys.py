@@ -53,3 +53,9 @@ def known_keys() -> dict[str, list[FieldInfo]]:
     for key, field in fields_of(Config):
         found.setdefault(key, []).append(field)
     return found
+
+
+def kinds_of(key: str) -> set[Any]:
+    """The types that a key takes under any option; none for an argument of a user's target."""
+    fields = known_keys().get(key, [])
+    return {get_origin(each) or each for field in fields for each in members(field.annotation)}

@@ -23,7 +23,15 @@ from gacli.config.extras import missing_extra
 from gacli.config.keys import is_section
 from gacli.config.overrides import key_of, parse, refuse_sweep
 from gacli.config.schema import TARGETED, Config, schema_of
-from gacli.config.sources import BUILT_IN, GROUPS, SUFFIXES, Repository, find_file, read_mapping
+from gacli.config.sources import (
+    BUILT_IN,
+    GROUPS,
+    SUFFIXES,
+    Repository,
+    as_config,
+    find_file,
+    read_mapping,
+)
 from gacli.errors import UserError, did_you_mean
 
 SPLIT_KEYS = {"accum_steps", "micro_batch_size"}
@@ -42,8 +50,9 @@ class Loader(ConfigLoaderImpl):
         JobRuntime().set("name", "gacli")
         primary = _find_primary(config_dir, config_name)
         search_path = create_config_search_path(f"file://{BUILT_IN}")
+        before_schema = SearchPathQuery(provider="schema")
         for folder in dict.fromkeys(filter(None, [config_dir, primary and primary.parent])):
-            search_path.prepend("command-line", f"file://{folder.absolute()}", _SCHEMA)
+            search_path.prepend("command-line", f"file://{folder.absolute()}", before_schema)
         super().__init__(search_path)
         self.repository: Repository = Repository(search_path)
 
@@ -54,6 +63,11 @@ class Loader(ConfigLoaderImpl):
             entry in ("config", "/config") for entry in defaults
         )
         self._overlay = {} if "defaults" in content else content
+        self._primary = primary
+        if isinstance(hydra := self._overlay.get("hydra"), dict) and "searchpath" in hydra:
+            raise UserError(
+                f"{primary} sets hydra.searchpath, so it needs `defaults: [config, _self_]`."
+            )
         self._overridden: set[str] = set()
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
@@ -81,6 +95,8 @@ class Loader(ConfigLoaderImpl):
                 config = load([*kept, *(f"~{group}" for group in replaced)])
         except HydraException as error:
             raise UserError(_describe(error)) from error
+        except ValueError as error:
+            raise UserError(f"Cannot compose the config: {error}") from error
         except RecursionError as error:
             raise UserError("A config includes itself. Mend its defaults list.") from error
         # Sweepers and launchers read these back, and expect what the user wrote.
@@ -98,6 +114,8 @@ class Loader(ConfigLoaderImpl):
         if override.is_delete() or override.is_hydra_override() or override.package:
             return line
         if key in GROUPS and not line.partition("=")[2].startswith("{"):
+            if not override.is_sweep_override() and not isinstance(override.value(), str):
+                raise UserError(f"{line} does not name an option. `gacli ls {key}` lists them.")
             return line.lstrip("+") if self._has_every_group else line
         if key not in Config.model_fields and self.repository.group_exists(key):
             return line
@@ -105,18 +123,23 @@ class Loader(ConfigLoaderImpl):
 
     def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
         loaded = super()._load_single_config(default, repo)
-        if default.primary and self._overlay:
-            replaced = self._overridden & set(GROUPS)
-            saved_split = self._overlay.keys() >= SPLIT_KEYS and self._overlay.get(_BATCH)
-            if saved_split and self._overridden & SPLIT_KEYS:
-                replaced |= SPLIT_KEYS
-            kept = {key: value for key, value in self._overlay.items() if key not in replaced}
-            loaded.config.merge_with(kept)
+        if default.primary and self._primary and self._overlay:
+            kept = as_config(_unreplaced(self._overlay, self._overridden), self._primary)
+            loaded.config = OmegaConf.merge(loaded.config, kept)
         return loaded
 
 
-_BATCH = "global_batch_size"
-_SCHEMA = SearchPathQuery(provider="schema")
+def _unreplaced(keys: dict[str, Any], overridden: set[str]) -> dict[str, Any]:
+    """Choosing an option replaces a section that holds another; so too for a run's split."""
+    replaced = {
+        group
+        for group in overridden.intersection(GROUPS, keys)
+        if isinstance(keys[group], dict)
+        and ("_target_" if group in TARGETED else "name") in keys[group]
+    }
+    if overridden & SPLIT_KEYS and keys.keys() >= SPLIT_KEYS and keys.get("global_batch_size"):
+        replaced |= SPLIT_KEYS
+    return {key: value for key, value in keys.items() if key not in replaced}
 
 
 def _find_primary(config_dir: Path | None, name: str | None) -> Path | None:

@@ -4,13 +4,12 @@ import os
 import re
 from functools import cache
 from pathlib import Path
-from typing import Any, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from gacli.config.keys import known_keys, members
+from gacli.config.keys import kinds_of, known_keys
 from gacli.config.schema import Config
 from gacli.config.yaml_file import MAX_DEPTH
 from gacli.errors import UserError, did_you_mean
@@ -19,7 +18,7 @@ _KEY = re.compile(r"(\+\+|\+|~)?[\w$][\w$./@-]*", re.ASCII)
 _FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle)\(.*\)", re.DOTALL)
 _QUOTED = re.compile(r"""'(\\.|[^'\\])*'|"(\\.|[^"\\])*\"""", re.DOTALL)
 _ITEM = re.compile(rf"(?:{_QUOTED.pattern})(?=,|$)|(?:\[[^]]*]|\$\{{[^}}]*}}|[^,])+", re.DOTALL)
-_RESOLVERS = ("oc", "now", "hydra", "python_version")
+_RESOLVERS = ("oc", "now", "hydra", "python_version", "built_in")
 
 
 def key_of(override: str) -> str:
@@ -84,7 +83,7 @@ def to_shell(override: str) -> str:
 def with_absolute_path(override: str) -> str:
     """Make an override mean the same in any working folder."""
     key, value = key_of(override), parse(override).value()
-    if Path not in _kinds(key) or not isinstance(value, str) or "${" in value:
+    if Path not in kinds_of(key) or not isinstance(value, str) or "${" in value:
         return override
     return f"{key}={quoted(literal(str(Path(value).expanduser().absolute())))}"
 
@@ -97,13 +96,8 @@ def refuse_sweep(override: str) -> None:
         )
 
 
-def _kinds(key: str) -> set[Any]:
-    fields = known_keys().get(key, [])
-    return {get_origin(each) or each for field in fields for each in members(field.annotation)}
-
-
 def _takes_text(key: str, value: str) -> bool:
-    kinds = _kinds(key)
+    kinds = kinds_of(key)
     if kinds & {tuple, list, dict} and value.startswith(("[", "{")):
         return False
     return bool(kinds & {str, Path}) and not kinds & {int, float, bool}

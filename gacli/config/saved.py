@@ -7,7 +7,8 @@ from typing import Any
 from gacli.config.compose import freeze
 from gacli.config.loader import Loader
 from gacli.config.overrides import from_shell, literal
-from gacli.config.schema import Config
+from gacli.config.schema import TARGETED, Config
+from gacli.config.sources import as_config, read_mapping
 from gacli.config.sweeps import is_about_the_sweep
 from gacli.config.yaml_file import dump_yaml
 from gacli.errors import UserError
@@ -26,6 +27,9 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """Overriding a group replaces its section; `accum_steps` or `micro_batch_size`, both."""
     if not path.is_file():
         raise UserError(f"{path} does not exist. Name the folder of a run.")
+    keys = read_mapping(path)
+    if not overrides and keys.keys() >= {*TARGETED} and "defaults" not in keys:
+        return freeze(as_config(keys, path))  # Nothing to compose, and a sweep reads many.
     loader = Loader(config_name=str(path.absolute()))
     return freeze(loader.compose([from_shell(argument) for argument in overrides]))
 

@@ -17,6 +17,7 @@ from gacli.config.schema import Config
 from gacli.config.sweeps import SEARCH_SWEEPER
 from gacli.errors import UserError
 from gacli.launch.layout import check_batches, check_layout, visible_gpus
+from gacli.launch.sweep.metric import check_by_config
 from gacli.launch.sweep.slots import Slots, usable_cores
 from gacli.runs.ranking import Goal
 from gacli.runs.sweep_folder import Command
@@ -41,7 +42,6 @@ class Plan:
         choices = self.master.hydra.runtime.choices
         self.sweeper, self.launcher = choices["hydra/sweeper"], choices["hydra/launcher"]
         self.is_search = self.sweeper == SEARCH_SWEEPER
-        self.goal = self._goal()
         self._composer = JobComposer(self.loader, self.master)
         if self.sweeper == "basic":
             count_jobs(self.overrides)
@@ -59,10 +59,12 @@ class Plan:
 
     def jobs(self) -> list[tuple[list[str], Config]]:
         """Every combination's overrides and checked config."""
-        return [
+        jobs = [
             (lines, self.check(lines, f"Job {number}"))
             for number, lines in enumerate(combinations(self.overrides))
         ]
+        self.check_goal([config for _, config in jobs])
+        return jobs
 
     def check(self, lines: Sequence[str], name: str) -> Config:
         try:
@@ -82,18 +84,24 @@ class Plan:
         swept = (line for line in lines if key_of(line) not in self.fixed_keys)
         return " ".join(f"{key_of(line)}={value_text(line)}" for line in swept)
 
-    def _goal(self) -> Goal:
-        settings = self.settings
-        sections = (settings.search, settings.sweep) if self.is_search else (settings.sweep,)
-        metric = next((each.metric for each in sections if each.metric), None)
-        directions = [each.direction for each in sections]
-        if metric in (None, settings.validation.metric):
-            metric = settings.validation.metric
-            directions.append(settings.validation.direction)
-        assert metric
-        direction = next((each for each in directions if each != "auto"), "auto")
-        section = "search" if self.is_search else "sweep"
-        return Goal(metric, direction_of(metric, direction, f"{section}.direction"))
+    def check_goal(self, configs: Sequence[Config]) -> None:
+        # A sweep that names no metric falls back on the training loss.
+        if self.is_search or self.settings.sweep.metric:
+            check_by_config(self._metric, configs)
+
+    @property
+    def _metric(self) -> str:
+        search = self.settings.search.metric if self.is_search else None
+        return search or self.settings.sweep.metric or self.settings.validation.metric
+
+    @cached_property
+    def goal(self) -> Goal:
+        settings, metric = self.settings, self._metric
+        given = [settings.search.direction] * self.is_search + [settings.sweep.direction]
+        given += [settings.validation.direction] * (metric == settings.validation.metric)
+        direction = next((each for each in given if each != "auto"), "auto")
+        key = "search.direction" if self.is_search else "sweep.direction"
+        return Goal(metric, direction_of(metric, direction, key))
 
 
 def _refuse_peers(config: Config) -> None:

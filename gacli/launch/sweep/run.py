@@ -24,8 +24,8 @@ from gacli.launch.process import warm_up
 from gacli.launch.resuming import LIMITS
 from gacli.launch.signals import stop_on_signals
 from gacli.launch.sweep.ending import conclude
+from gacli.launch.sweep.metric import check_by_loading
 from gacli.launch.sweep.plan import Plan
-from gacli.launch.sweep.search import check_reported
 from gacli.launch.sweep.session import SECONDS_BETWEEN_LOOKS, Session
 from gacli.launch.sweep.space import Space
 from gacli.launch.wording import resume_command
@@ -47,12 +47,19 @@ def start(plan: Plan) -> int:
             return _resume(folder, _changes_from(folder, plan.command.overrides))
     jobs: Jobs = []
     if plan.is_search:
-        check_reported(plan.goal.metric, Space(plan).check())
+        trial = Space(plan).check()
+        check_by_loading(plan.goal.metric, trial)
     elif plan.sweeper == "gacli":
         jobs = plan.jobs()
     if path:
         _refuse_a_used_folder(SweepFolder(path))
-    return _run(plan, SweepFolder((path or new_folder()).absolute()), Path.cwd(), jobs)
+    folder = SweepFolder((path or new_folder()).absolute())
+    try:
+        return _run(plan, folder, Path.cwd(), jobs)
+    finally:
+        if path is None:
+            with suppress(OSError):
+                folder.path.rmdir()  # Only if it is empty: the sweep was refused.
 
 
 def resume(folder: SweepFolder, arguments: Sequence[str]) -> int:

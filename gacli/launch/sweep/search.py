@@ -2,19 +2,10 @@
 
 from collections.abc import Iterator
 
-from gacli.config.schema import Config
 from gacli.errors import UserError
-from gacli.launch.process import call_in_child
 from gacli.launch.sweep.dispatch import Dispatcher
-from gacli.launch.sweep.space import Space, check_metric
+from gacli.launch.sweep.space import Space
 from gacli.runs.sweep_folder import SweepJob
-
-
-def check_reported(metric: str, config: Config) -> None:
-    """Where the user's own code or file decides what is reported, load it and look."""
-    always_validates = "validation_split" in type(config.dataset).model_fields
-    if config.task.metrics or config.task.loss or not always_validates:
-        check_metric(metric, *call_in_child("gacli.training.reported:reported", config))
 
 
 def run_trials(dispatcher: Dispatcher) -> None:

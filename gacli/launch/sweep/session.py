@@ -141,7 +141,7 @@ class Session:
         """Run the job for which another launcher has set Hydra up, on whatever host."""
         hydra = HydraConfig.get()
         number = int(Path(hydra.runtime.output_dir).name)
-        overrides: Any = OmegaConf.to_container(hydra.overrides.task)  # type: ignore[arg-type]
+        overrides: Any = OmegaConf.to_container(hydra.overrides.task)
         job = self.folder.job(number) or self.add(number, overrides, freeze(composed))
         if not self.is_copy:
             self._train_and_report(job)

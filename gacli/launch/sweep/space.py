@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep, Sweep
 
 from gacli.config.grid import combinations, count_jobs, size_of, values_of
+from gacli.config.keys import kinds_of
+from gacli.config.overrides import key_of
 from gacli.config.schema import Config
 from gacli.errors import UserError, did_you_mean
 from gacli.launch.sweep.plan import Plan
@@ -16,7 +18,6 @@ if TYPE_CHECKING:
     from optuna import Trial
 
 DEFAULT_TRIALS = 20
-TASK_METRICS = {"classification": "accuracy", "regression": "mae", "language_model": "perplexity"}
 
 
 @dataclass(frozen=True)
@@ -91,26 +92,8 @@ class Space:
         configs = [
             self._plan.check(self.overrides(drawn), "A trial") for drawn in self.grid or varied
         ]
-        for config in configs:
-            if not config.task.metrics:
-                holds_out = config.dataset.validation_fraction != 0
-                check_metric(self._plan.goal.metric, [TASK_METRICS[config.task.name]], holds_out)
+        self._plan.check_goal(configs)
         return configs[0]
-
-
-def check_metric(metric: str, names: Sequence[str], has_validation: bool) -> None:
-    known = ["loss", *names]
-    if metric.removeprefix("val_") in known and metric not in known and not has_validation:
-        raise UserError(
-            f"No trial would report '{metric}', since the data has no validation split. Hold one "
-            "out with dataset.validation_fraction=0.1, or choose another search.metric."
-        )
-    known += [f"val_{name}" for name in known]
-    if metric not in known:
-        raise UserError(
-            f"No trial would report '{metric}'.{did_you_mean(metric, known)} "
-            f"Set search.metric to one of {', '.join(known)}."
-        )
 
 
 def dimension(override: Override, on_grid: bool) -> Choices | Span:
@@ -122,6 +105,9 @@ def dimension(override: Override, on_grid: bool) -> Choices | Span:
     if isinstance(sweep, IntervalSweep) and not on_grid:
         assert sweep.start is not None and sweep.end is not None
         span = Span(key, sweep.start, sweep.end, log)
+        kinds = kinds_of(key_of(key))
+        if isinstance(span.low, float) and kinds and float not in kinds:
+            raise UserError(f"{line} gives fractions. Use int(interval(a,b)), range or a,b,c.")
     elif (
         isinstance(sweep, RangeSweep) and isinstance(steps := sweep.range(), range) and not on_grid
     ):
