@@ -36,19 +36,18 @@ def as_single_device(
     may sit in a loop, a conditional or an XLA cluster. Replica threads take turns only where they
     synchronise, and nothing in here can, so no other replica sees the swap.
     """
-    if not tf.distribute.has_strategy():
-        yield
-        return
     # A TPU program is traced once for all replicas, and its variables are local already.
     on_tpu = tpu_function.get_tpu_context().number_of_shards is not None
+    alone = distribute_lib._DefaultReplicaThreadMode()
     with ExitStack() as stack:
         for variable in variables:
             if isinstance(variable._value, tf.distribute.DistributedValues) and not on_tpu:
                 local = variable._value._get_on_device_or_primary()
                 stack.enter_context(swapped(variable, "_value", local))
-        alone = distribute_lib._DefaultReplicaThreadMode()
         if optimizer is not None:
             stack.enter_context(swapped(optimizer, "_distribution_strategy", alone.strategy))
+            # Even over one replica, this fails on gradients from outside a conditional.
+            stack.enter_context(swapped(optimizer, "_all_reduce_sum_gradients", list))
         distribute_lib._push_per_thread_mode(alone)
         stack.callback(distribute_lib._pop_per_thread_mode)
         yield
