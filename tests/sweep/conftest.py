@@ -10,6 +10,12 @@ from gacli.launch.job import Outcome
 from gacli.runs.events import Scored
 
 
+@pytest.fixture(autouse=True)
+def leave_logging_alone(monkeypatch):
+    """Hydra's launcher and submitit reset logging, which makes absl close pytest's stderr."""
+    monkeypatch.setattr("logging.config.dictConfig", lambda config: None)
+
+
 @pytest.fixture
 def summary():
     def read(folder):

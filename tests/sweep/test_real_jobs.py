@@ -119,7 +119,7 @@ def test_a_sweep_survives_sigterm_and_sigkill(gacli, tiny, summary):
 
 def test_a_search_stops_a_real_trial_early(gacli, tiny, summary):
     line = [*tiny, "optimizer.learning_rate=0.5,1e-5", "epochs=3", "search.sampler=grid"]
-    answer = gacli("search", *line, "search.seed=1", "run_dir=s")
+    answer = gacli("search", *line, "run_dir=s")
     assert answer.code == 0, answer.output
     rows = [(row["optimizer.learning_rate"], row["status"], row["steps"]) for row in summary("s")]
     assert rows == [("0.5", "finished", "12"), ("1e-05", "pruned", "4")]
@@ -156,7 +156,7 @@ def test_sigterm_checkpoints_submitits_jobs_and_they_resume_here(gacli, tiny, su
 def test_a_search_prunes_through_submitit(gacli, tiny, summary):
     pytest.importorskip("submitit", reason="needs the slurm extra")
     line = [*tiny, "optimizer.learning_rate=0.5,1e-5", "epochs=3", "search.sampler=grid"]
-    assert gacli("search", *line, "search.seed=1", SUBMITIT, "run_dir=s").code == 0
+    assert gacli("search", *line, SUBMITIT, "run_dir=s").code == 0
     assert [row["status"] for row in summary("s")] == ["finished", "pruned"]
 
 

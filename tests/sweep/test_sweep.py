@@ -164,10 +164,10 @@ def test_a_job_that_its_scheduler_loses_fails_alone(gacli, trainer, summary, mon
     submitted = []
 
     def lose(executor, launcher, overrides, *_):
-        submitted.append(overrides)
+        submitted.extend(lines[0] for lines in overrides)
         raise submitit.core.utils.UncompletedJobError("It timed out.")
 
     monkeypatch.setattr(submitit.AutoExecutor, "map_array", lose)
     answer = gacli("train", "-m", "seed=0,1", "hydra/launcher=submitit_local", "run_dir=s")
-    assert (answer.code, submitted) == (1, [(["seed=0"],), (["seed=1"],)])
+    assert (answer.code, submitted) == (1, ["seed=0", "seed=1"])
     assert all("It timed out." in row["error"] for row in summary("s"))
