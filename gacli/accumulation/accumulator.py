@@ -8,6 +8,11 @@ import tensorflow as tf
 Gradient = tf.Tensor | tf.IndexedSlices | None
 
 
+def dense(gradient: Gradient) -> tf.Tensor | None:
+    """In float32, with repeated rows summed."""
+    return None if gradient is None else tf.cast(tf.convert_to_tensor(gradient), tf.float32)
+
+
 class Accumulator:
     """Adds up lists of tensors on each replica, with no communication. Make it in the scope."""
 

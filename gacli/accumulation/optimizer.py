@@ -10,7 +10,7 @@ from gacli.accumulation.accumulator import Accumulator, Gradient
 from gacli.accumulation.arguments import positive_int
 from gacli.accumulation.replicas import all_sum, when
 from gacli.accumulation.update import LossScale, Update
-from gacli.compat.variables import as_single_device, strategy_of
+from gacli.compat.variables import as_keras_variable, as_single_device, strategy_of, variable_key
 
 
 # It is a LossScaleOptimizer so that `compile` does not put one around it, which would skip an
@@ -69,7 +69,8 @@ class GradientAccumulateOptimizer(LossScale):
             return
         with tf.init_scope():
             super().build(var_list)
-            self._update = Update.unwrapping(list(var_list), self, regularize=False)
+            weights = [as_keras_variable(variable) for variable in var_list]
+            self._update = Update.unwrapping(weights, self, regularize=False)
             self.accumulator = Accumulator([variable.shape for variable in var_list])
             self._window = Accumulator([(), ()])  # The calls so far, and the sum of their weights.
         # Keras saves the variables that it finds in attributes, and so a half-full window.
@@ -156,8 +157,9 @@ class GradientAccumulateOptimizer(LossScale):
     ) -> Sequence[Gradient]:
         if variables is None:
             return gradients
-        given = {id(variable): g for variable, g in zip(variables, gradients, strict=True)}
-        ordered = [given.pop(id(variable), None) for variable in self._update.weights]
+        key = variable_key(self)
+        given = dict(zip(map(key, variables), gradients, strict=True))
+        ordered = [given.pop(key(weight), None) for weight in self._update.weights]
         if given:
             raise ValueError(
                 "`trainable_variables` holds variables that this optimizer was not built for. "

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from gacli.accumulation.accumulator import Accumulator, Gradient
+from gacli.accumulation.accumulator import Accumulator, Gradient, dense
 from gacli.accumulation.forward import Forward
 from gacli.accumulation.micro_batch import MicroBatch, Share
 from gacli.accumulation.objective import has_targets, layer_term, target_terms
@@ -71,15 +71,21 @@ class Step:
 
     def _sum_over_share(self, share: Share, counts: tf.Tensor) -> tuple[list, list, tf.Tensor]:
         accumulator = self.accumulator
-        if accumulator is None:
-            return self.splitter.whole(share, lambda batch: self._differentiate(batch, counts))
+
+        def alone(batch: MicroBatch) -> tuple[list, list, tf.Tensor]:
+            gradients, statistics, loss = self._differentiate(batch, counts)
+            # Were a sparse gradient's shape to leave here, XLA would compile anew at every step.
+            return tf.nest.map_structure(dense, gradients), statistics, loss
 
         def accumulate(batch: MicroBatch) -> tf.Tensor:
+            assert accumulator is not None
             gradients, statistics, loss = self._differentiate(batch, counts)
             accumulator.add(gradients)
             self.statistics.add(statistics)
             return loss
 
+        if accumulator is None:
+            return self.splitter.whole(share, alone)
         accumulator.reset()
         self.statistics.reset()
         loss = self.splitter.total(share, accumulate, width=1)
@@ -134,8 +140,8 @@ class Step:
         for metric in self.metrics:
             metric.update_state(batch.y, predictions, sample_weight=batch.real)
 
-    def _unscaled(self, gradients: Sequence[Gradient]) -> Sequence[Gradient]:
+    def _unscaled(self, gradients: list[tf.Tensor | None]) -> list[tf.Tensor | None]:
         if self.update.loss_scale is None:
             return gradients
         scale = self.update.scale
-        return [None if g is None else tf.convert_to_tensor(g) / scale for g in gradients]
+        return [None if g is None else g / scale for g in gradients]

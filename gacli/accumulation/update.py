@@ -8,7 +8,7 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
-from gacli.accumulation.accumulator import Gradient
+from gacli.accumulation.accumulator import dense
 from gacli.accumulation.clipping import adaptive_clip_grad
 from gacli.accumulation.objective import weight_penalty
 
@@ -71,8 +71,7 @@ class Update:
 
     @property
     def variables(self) -> list[keras.Variable]:
-        weights = [weight for weight in self.weights if isinstance(weight, keras.Variable)]
-        return [*weights, *self.optimizer.variables, *self.scale_variables]
+        return [*self.weights, *self.optimizer.variables, *self.scale_variables]
 
     @property
     def scale(self) -> tf.Tensor:
@@ -81,26 +80,23 @@ class Update:
 
     def __call__(
         self,
-        gradients: Sequence[Gradient],
+        gradients: list[tf.Tensor | None],
         loss: tf.Tensor,
         has_targets: tf.Tensor,
         also: Callable[[], None] = lambda: None,
     ) -> Report:
         """Apply an unscaled gradient and run `also`, or, if the step is skipped, do neither."""
-        dense = [
-            None if g is None else tf.cast(tf.convert_to_tensor(g), "float32") for g in gradients
-        ]
         if self.regularize:
-            dense, loss = self._with_regularizers(dense, loss)
-        norm = tf.linalg.global_norm([gradient for gradient in dense if gradient is not None])
+            gradients, loss = self._with_regularizers(gradients, loss)
+        norm = tf.linalg.global_norm([gradient for gradient in gradients if gradient is not None])
         finite = tf.math.is_finite(norm) & tf.math.is_finite(loss)
         rate = tf.cast(self.optimizer.learning_rate, tf.float32) * 1.0
         scale = self.scale
 
         def apply() -> None:
-            clipped = dense
+            clipped = gradients
             if self.adaptive_clipping:
-                clipped = adaptive_clip_grad(self.weights, dense, *self.adaptive_clipping)
+                clipped = adaptive_clip_grad(self.weights, gradients, *self.adaptive_clipping)
             # Passing None on would make Keras warn of an unused weight on every trace.
             used = [(g, w) for g, w in zip(clipped, self.weights, strict=True) if g is not None]
             self.optimizer.apply_gradients([(tf.cast(g, w.dtype), w) for g, w in used])
@@ -122,7 +118,7 @@ class Update:
     ) -> tuple[list[tf.Tensor | None], tf.Tensor]:
         with tf.GradientTape() as tape:
             penalty = weight_penalty(self.weights)
-        extras = tape.gradient(penalty, list(self.weights))
+        extras = map(dense, tape.gradient(penalty, list(self.weights)))
         sums = [
             gradient if extra is None else extra if gradient is None else gradient + extra
             for gradient, extra in zip(gradients, extras, strict=True)
@@ -133,8 +129,9 @@ class Update:
 def _adjust(state: LossScale, finite: tf.Tensor, has_targets: tf.Tensor) -> None:
     """Halve the scale on overflow, and double it after a long run of good steps."""
     overflowed = has_targets & ~finite
-    good_steps = tf.where(overflowed, 0, state.step_counter + tf.cast(has_targets, tf.int32))
+    counted = tf.cast(state.step_counter, tf.int32) + tf.cast(has_targets, tf.int32)
+    good_steps = tf.where(overflowed, 0, counted)
     grow = good_steps >= state.dynamic_growth_steps
     factor = tf.where(overflowed, 0.5, tf.where(grow, 2.0, 1.0))
     state.dynamic_scale.assign(tf.maximum(state.dynamic_scale * factor, _SMALLEST_SCALE))
-    state.step_counter.assign(tf.where(grow, 0, good_steps))
+    state.step_counter.assign(tf.cast(tf.where(grow, 0, good_steps), state.step_counter.dtype))

@@ -1,6 +1,6 @@
 """Lets one replica treat distributed Keras state as if it were alone on its device."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -51,6 +51,21 @@ def as_single_device(
         distribute_lib._push_per_thread_mode(alone)
         stack.callback(distribute_lib._pop_per_thread_mode)
         yield
+
+
+def as_keras_variable(variable: keras.Variable | tf.Variable) -> keras.Variable:
+    """A Keras variable that shares a plain one's storage, so that it can be pointed at a copy."""
+    if isinstance(variable, keras.Variable):
+        return variable
+    wrapper = keras.Variable(0, dtype=variable.dtype.name, autocast=False)
+    wrapper._value, wrapper._shape = variable, tuple(variable.shape)
+    wrapper._ndim, wrapper._constraint = variable.shape.rank, variable.constraint
+    return wrapper
+
+
+def variable_key(optimizer: keras.Optimizer) -> Callable[[Any], Hashable]:
+    """Tells variables apart, and sees through Keras's wrappers and a strategy's copies."""
+    return optimizer._var_key
 
 
 def strategy_of(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
