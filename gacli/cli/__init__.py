@@ -44,6 +44,8 @@ def _dispatch(arguments: list[str]) -> int:
     command, *rest = arguments or ["--help"]
     if command in ("-m", "--multirun") and rest[:1] == ["train"]:
         command, rest = "train", [command, *rest[1:]]
+    if command in COMMANDS and rest[:1] in (["-sc"], ["--shell-completion"]):
+        command, *rest = rest
     if command in COMMANDS:
         return importlib.import_module(f"gacli.cli.{command}").run(rest)
     if command in ("-sc", "--shell-completion"):

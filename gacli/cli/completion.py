@@ -20,6 +20,9 @@ _gacli() {
     if [[ ${line##* } == *=* && $COMP_WORDBREAKS == *=* ]]; then
         COMPREPLY=("${COMPREPLY[@]#*=}")
     fi
+    if [[ ${#COMPREPLY[@]} == 1 && $COMPREPLY != *[=.] ]]; then
+        COMPREPLY=("$COMPREPLY ")
+    fi
 }
 complete -o nospace -o default -F _gacli gacli"""
 _FISH = "complete -c gacli -a '(COMP_LINE=(commandline -cp) gacli -sc query=fish 2>/dev/null)'"

@@ -183,6 +183,8 @@ def _honour_hydra_keys(config: DictConfig) -> None:
         raise UserError("gacli stays in the working folder. Remove hydra.job.chdir.")
     if hydra["sweep"]["subdir"] != "${hydra.job.num}":
         raise UserError("A job's folder is named by its number. Remove hydra.sweep.subdir.")
+    if hydra["callbacks"]:
+        raise UserError("gacli does not call hydra.callbacks. Put Keras callbacks in `callbacks`.")
     if hydra["job"]["env_set"]:
         raise UserError("Jobs inherit gacli's environment. Set it there, not in hydra.job.")
 

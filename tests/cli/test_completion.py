@@ -48,4 +48,4 @@ def test_the_script_completes_in_bash():
     done = subprocess.run(
         ["bash", "-c", script], env=os.environ | {"PATH": path}, capture_output=True
     )
-    assert done.stdout == b"mirrored\n"
+    assert done.stdout == b"mirrored \n"

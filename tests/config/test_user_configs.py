@@ -59,6 +59,11 @@ def test_a_primary_config_lies_over_the_defaults(with_files, head, name, flags):
     assert with_files(files, "optimizer=sgd", *flags) == expected
 
 
+def test_a_primary_config_may_choose_other_options_than_the_built_in_one(with_files):
+    text = "defaults: [config, override /model: cnn, _self_]\nseed: 2"
+    assert with_files({"config.yaml": text}) == compose(["model=cnn", "seed=2"])
+
+
 def test_a_primary_config_may_list_its_own_options(with_files):
     text = "defaults: [{dataset: mnist}, {model: cnn}, {optimizer: sgd}, _self_]\nseed: 2"
     expected = compose(["dataset=mnist", "model=cnn", "optimizer=sgd", "seed=2", "schedule=cosine"])

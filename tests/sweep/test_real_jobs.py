@@ -132,6 +132,7 @@ def test_a_search_finds_out_at_the_start_that_the_data_has_no_validation(gacli):
     assert "no validation split" in answer.output
 
 
+@pytest.mark.slow
 def test_submitit_gives_the_same_summary(gacli, tiny, summary):
     pytest.importorskip("submitit", reason="needs the slurm extra")
     line = ["train", "-m", *tiny, "epochs=1", "seed=3"]

@@ -117,11 +117,27 @@ def test_resume_auto_starts_a_sweep_or_continues_it(gacli, trainer, interrupted)
     assert gacli("train", "-m", "seed=5,6", "resume=auto", "run_dir=s").code == 2
 
 
-@pytest.mark.parametrize("change", ["seed=4", "optimizer.learning_rate=1", "run_dir=t"])
+@pytest.mark.parametrize(
+    "change", ["seed=4", "optimizer.learning_rate=1", "run_dir=t", "accum_steps=999"]
+)
 def test_a_resume_refuses_another_recipe_by_name(gacli, trainer, interrupted, change):
     answer = gacli("resume", "s", change)
     assert (answer.code, trainer.started) == (2, [])
-    assert f"cannot change {change.partition('=')[0]}" in answer.output
+    assert change.partition("=")[0] in answer.output.partition("\nA resume may")[0]
+    assert gacli("resume", "s").code == 0
+
+
+def test_a_later_resume_replaces_the_layout_of_an_earlier_one(gacli, trainer, interrupted):
+    trainer.before = interrupt_seed_1
+    assert gacli("resume", "s", "accum_steps=2", "strategy.devices=2").code == 130
+    trainer.before = lambda job, stop: None
+    assert gacli("resume", "s", "micro_batch_size=8", "strategy=one_device").code == 0
+    config = trainer.started[-1].config
+    assert (config.accum_steps, config.micro_batch_size, config.strategy.devices) == (
+        None,
+        8,
+        "auto",
+    )
 
 
 def test_a_later_format_is_refused(gacli, trainer, interrupted):

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rich.live import Live
@@ -42,8 +42,15 @@ class Board:
         live = Live(
             console=self.screen, get_renderable=self.table, transient=True, refresh_per_second=2
         )
-        with live if self._is_live else nullcontext():
+        if self._is_live:
+            live.start()
+        try:
             yield
+        finally:
+            try:
+                live.stop()
+            except OSError:  # The terminal has hung up.
+                self.screen.on_broken_pipe()
 
     def place(self, job: SweepJob, standing: Standing, quietly: bool = False) -> None:
         """Show a job's status, and say so if it has changed."""
@@ -56,10 +63,6 @@ class Board:
         if changed and not quietly and not self._is_live:
             news = f"job {job.number} {line.status}  {settings}  {line.figures}".rstrip()
             self.screen.say(f"{news}\n  {standing.cause}" if standing.cause else news)
-
-    def follow(self, job: SweepJob) -> None:
-        """Look at the folder of a job that runs elsewhere."""
-        self.place(job, job.standing())
 
     def show(self, job: SweepJob, event: Event) -> None:
         line = self._lines[job.number]

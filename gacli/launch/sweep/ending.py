@@ -11,7 +11,7 @@ from gacli.config.batch import counted
 from gacli.config.overrides import key_of, to_shell, value_text
 from gacli.config.sweeps import is_about_the_sweep
 from gacli.errors import GacliError
-from gacli.launch.sweep.plan import Plan
+from gacli.launch.sweep.plan import Plan, shortened, superseded
 from gacli.launch.sweep.session import Session
 from gacli.launch.terminal import Screen
 from gacli.runs.claim import writing
@@ -99,7 +99,7 @@ def _job_table(ranked: Sequence[Row], goal: Goal) -> Table:
             "" if row.score(goal) is None else str(place),
             str(row.job.number),
             row.standing.status,
-            *(_setting(row.settings.get(key, "")) for key in keys),
+            *(shortened(row.settings.get(key, "")) for key in keys),
             *(_number(row.standing.value(metric)) for metric in metrics),
             str(row.standing.steps or ""),
         )
@@ -114,7 +114,7 @@ def _seed_table(rows: Sequence[Row], goal: Goal) -> Table:
     table = Table(*keys, f"mean {goal.metric}", "± std. dev.", "seeds", box=None)
     for group in groups:
         table.add_row(
-            *(_setting(group.settings.get(key, "")) for key in keys),
+            *(shortened(group.settings.get(key, "")) for key in keys),
             _number(group.mean),
             _number(group.spread),
             f"{len(group.scores)} of {group.seeds}",
@@ -134,14 +134,6 @@ def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}" if 0.001 <= abs(value) < 1e4 else f"{value:.3g}"
 
 
-def _setting(text: str) -> str:
-    """A sampled number has 17 digits, which summary.csv keeps."""
-    try:
-        return f"{float(text):.4g}" if len(text) > 12 else text
-    except ValueError:
-        return text
-
-
 def _repeat_command(plan: Plan, overrides: Sequence[str], called_from: Path) -> str:
     command, words = plan.command, ["gacli", "train"]
     for flag, value in (
@@ -149,9 +141,8 @@ def _repeat_command(plan: Plan, overrides: Sequence[str], called_from: Path) -> 
         ("--config-name", command.config_name),
     ):
         words += [flag, value] if value else []
-    changes = [line for line in command.changes if not line.startswith("hydra")]
-    lines = {key_of(line): line for line in (*overrides, *changes)}
-    words += [to_shell(line) for key, line in lines.items() if not is_about_the_sweep(key)]
+    lines = superseded(overrides, plan.job_changes)
+    words += [to_shell(line) for line in lines if not is_about_the_sweep(key_of(line))]
     words += [line for line in command.overrides if key_of(line) == "hydra.searchpath"]
     if plan.master.hydra.mode is not None:
         words.append("hydra.mode=RUN")

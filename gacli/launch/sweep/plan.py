@@ -11,10 +11,10 @@ from gacli.config.cluster_sources import find_peers
 from gacli.config.compose import freeze_settings
 from gacli.config.direction import direction_of
 from gacli.config.grid import JobComposer, combinations, count_jobs, sweep_overrides
-from gacli.config.loader import Loader
+from gacli.config.loader import SPLIT_KEYS, Loader
 from gacli.config.overrides import key_of, literal, quoted, value_text
 from gacli.config.schema import Config
-from gacli.config.sweeps import SEARCH_SWEEPER
+from gacli.config.sweeps import SEARCH_SWEEPER, is_about_the_sweep
 from gacli.errors import UserError
 from gacli.launch.layout import check_batches, check_layout, visible_gpus
 from gacli.launch.sweep.metric import check_by_config
@@ -28,9 +28,12 @@ class Plan:
         self.command = command
         config_dir = Path(command.config_dir) if command.config_dir else None
         self.loader = Loader(config_dir, command.config_name)
-        changed = set(map(key_of, command.changes))
-        kept = [line for line in command.overrides if key_of(line) not in changed]
-        self._lines = [*kept, *command.changes]
+        self._lines = superseded(command.overrides, command.changes)
+        self.job_changes = [
+            line
+            for line in command.changes
+            if not line.startswith("hydra") and not is_about_the_sweep(key_of(line))
+        ]
         self.master = self.loader.compose(self._lines, RunMode.MULTIRUN)
         self.settings = freeze_settings(self.master)
         self.overrides = sweep_overrides(self.loader, self.master)
@@ -82,7 +85,7 @@ class Plan:
 
     def describe(self, lines: Sequence[str]) -> str:
         swept = (line for line in lines if key_of(line) not in self.fixed_keys)
-        return " ".join(f"{key_of(line)}={value_text(line)}" for line in swept)
+        return " ".join(f"{key_of(line)}={shortened(value_text(line))}" for line in swept)
 
     def check_goal(self, configs: Sequence[Config]) -> None:
         # A sweep that names no metric falls back on the training loss.
@@ -102,6 +105,23 @@ class Plan:
         direction = next((each for each in given if each != "auto"), "auto")
         key = "search.direction" if self.is_search else "sweep.direction"
         return Goal(metric, direction_of(metric, direction, key))
+
+
+def superseded(lines: Sequence[str], changes: Sequence[str]) -> list[str]:
+    """As for one run, an option replaces its group's keys, and either key of the split, both."""
+    keys = set(map(key_of, changes))
+    keys |= SPLIT_KEYS if keys & SPLIT_KEYS else set()
+    keys |= {"hydra.launcher"} if "hydra/launcher" in keys else set()
+    prefixes = tuple(f"{key}." for key in keys)
+    return [*(line for line in lines if not f"{key_of(line)}.".startswith(prefixes)), *changes]
+
+
+def shortened(value: str) -> str:
+    """A sampled number has 17 digits, which only the files need."""
+    try:
+        return f"{float(value):.4g}" if len(value) > 12 and "." in value else value
+    except ValueError:
+        return value
 
 
 def _refuse_peers(config: Config) -> None:

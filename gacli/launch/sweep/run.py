@@ -1,7 +1,7 @@
 """A sweep in the foreground, from its folder and signals to its exit code."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import chdir, suppress
 from dataclasses import replace
@@ -10,22 +10,21 @@ from pathlib import Path
 from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
+from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext
 
 from gacli.config.batch import counted
 from gacli.config.grid import task_overrides
-from gacli.config.overrides import from_shell, key_of, with_absolute_path
-from gacli.config.recipe import recipe
-from gacli.config.saved import read_config
+from gacli.config.overrides import from_shell, with_absolute_path
 from gacli.config.schema import Config
 from gacli.config.sources import BUILT_IN, read_mapping
 from gacli.errors import UserError
 from gacli.launch.process import warm_up
-from gacli.launch.resuming import LIMITS
 from gacli.launch.signals import stop_on_signals
+from gacli.launch.sweep.changes import changes_from, check_each_job, refuse_fixed_keys
 from gacli.launch.sweep.ending import conclude
 from gacli.launch.sweep.metric import check_by_loading
-from gacli.launch.sweep.plan import Plan
+from gacli.launch.sweep.plan import Plan, superseded
 from gacli.launch.sweep.session import SECONDS_BETWEEN_LOOKS, Session
 from gacli.launch.sweep.space import Space
 from gacli.launch.wording import resume_command
@@ -34,8 +33,6 @@ from gacli.runs.folder import RunFolder
 from gacli.runs.sweep_folder import SweepFolder
 
 Jobs = Sequence[tuple[list[str], Config]]
-# The study's trials were sampled, stopped and scored by these.
-FIXED_IN_A_SEARCH = ("search.sampler", "search.metric", "search.direction", "search.seed", *LIMITS)
 
 
 def start(plan: Plan) -> int:
@@ -44,7 +41,7 @@ def start(plan: Plan) -> int:
         if path is None:
             raise UserError("resume=auto needs a run_dir in which to find the sweep again.")
         if (folder := SweepFolder(path)).command.exists():
-            return _resume(folder, _changes_from(folder, plan.command.overrides))
+            return _resume(folder, changes_from(folder, plan.command.overrides))
     jobs: Jobs = []
     if plan.is_search:
         trial = Space(plan).check()
@@ -68,43 +65,16 @@ def resume(folder: SweepFolder, arguments: Sequence[str]) -> int:
 
 def _resume(folder: SweepFolder, changes: Sequence[str]) -> int:
     command, called_from = folder.read_command(), Path.cwd()
-    merged = {key_of(line): line for line in (*command.changes, *changes)}
     # The command's relative paths and its own modules are found from where it was given.
     with chdir(command.working_dir if Path(command.working_dir).is_dir() else called_from):
-        before = Plan(command)
-        _check_changes(before, folder, changes)
-        plan = Plan(replace(command, changes=list(merged.values()))) if changes else before
+        plan = Plan(command)
+        if changes:
+            refuse_fixed_keys(plan, changes)
+            plan = Plan(replace(command, changes=superseded(command.changes, changes)))
+            check_each_job(folder, plan.job_changes)
+            if plan.is_search:
+                Space(plan).check()
         return _run(plan, folder, called_from, None)
-
-
-def _changes_from(folder: SweepFolder, overrides: Sequence[str]) -> list[str]:
-    command = folder.read_command()
-    keys = {*map(key_of, overrides), "resume", "run_dir"}
-    if dropped := [line for line in command.overrides if key_of(line) not in keys]:
-        raise UserError(
-            f"{folder.path} holds a sweep that also had {' '.join(dropped)}. Give the same "
-            "overrides, or choose another run_dir."
-        )
-    current = {key_of(line): line for line in (*command.overrides, *command.changes)}
-    new = [line for line in overrides if line not in current.values()]
-    return [line for line in new if key_of(line) not in ("resume", "run_dir")]
-
-
-def _check_changes(plan: Plan, folder: SweepFolder, changes: Sequence[str]) -> None:
-    fixed = {"run_dir", "hydra/sweeper", *(key_of(each.get_key_element()) for each in plan.swept)}
-    fixed |= set(FIXED_IN_A_SEARCH if plan.is_search else ())
-    named = [key for key in map(key_of, changes) if key in fixed]
-    first = next((job.folder.config for job in folder.jobs() if job.folder.config.exists()), None)
-    for_jobs = [line for line in changes if not line.startswith("hydra")]
-    if first and for_jobs and not named:
-        old, new = recipe(read_config(first)), recipe(read_config(first, for_jobs))
-        named = [key for key in old | new if key not in LIMITS and old.get(key) != new.get(key)]
-    if named:
-        more = "search.trials" if plan.is_search else "epochs or max_steps"
-        raise UserError(
-            f"A resume of {folder.path} cannot change {', '.join(named)}. It may change the layout "
-            f"and the launcher, and raise {more}. For anything else, start again in a new folder."
-        )
 
 
 def _refuse_a_used_folder(folder: SweepFolder) -> None:
@@ -127,7 +97,7 @@ def _run(plan: Plan, folder: SweepFolder, called_from: Path, new_jobs: Jobs | No
         if plan.launcher == "gacli":
             warm_up()
         session = Session(plan, folder, stop)
-        sweep = _set_up_hydra(session, resuming=new_jobs is None)
+        sweeper = _set_up_hydra(session, resuming=new_jobs is None)
         if new_jobs is not None:
             _refuse_a_used_folder(folder)
         for number, (overrides, config) in enumerate(new_jobs or ()):
@@ -137,7 +107,7 @@ def _run(plan: Plan, folder: SweepFolder, called_from: Path, new_jobs: Jobs | No
             folder.write_command(plan.command)
         _announce(session)
         with session.board.shown():
-            _watch(session, sweep)
+            _watch(session, sweeper)
         session.reports.shutdown(cancel_futures=stop.at_once)
         signalled = stop.requested and not session.halted
         rows = conclude(session, called_from)
@@ -154,7 +124,7 @@ def _run(plan: Plan, folder: SweepFolder, called_from: Path, new_jobs: Jobs | No
     return int(unfinished or session.had_failure or "failed" in statuses)
 
 
-def _set_up_hydra(session: Session, resuming: bool) -> Callable[[], None]:
+def _set_up_hydra(session: Session, resuming: bool) -> Sweeper:
     plan = session.plan
     master = plan.master_in(session.folder.path)
     if resuming and not plan.is_search:
@@ -162,31 +132,20 @@ def _set_up_hydra(session: Session, resuming: bool) -> Callable[[], None]:
         master.hydra.sweeper = read_mapping(BUILT_IN / "hydra/sweeper/gacli.yaml")
     try:
         context = HydraContext(plan.loader, Callbacks(master))
-        sweeper = Plugins.instance().instantiate_sweeper(
+        return Plugins.instance().instantiate_sweeper(
             hydra_context=context, task_function=session, config=master
         )
     except (HydraException, ImportError, RuntimeError) as error:
         raise UserError(f"Cannot set up Hydra's sweeper and launcher: {error}") from error
 
-    def sweep() -> None:
-        context.callbacks.on_multirun_start(config=master, config_name=plan.loader.config_name)
-        try:
-            sweeper.sweep(arguments=task_overrides(master))
-        except HydraException as error:
-            raise UserError(str(error)) from error
-        context.callbacks.on_multirun_end(config=master, config_name=plan.loader.config_name)
-
-    return sweep
-
 
 def _announce(session: Session) -> None:
     jobs, plan = session.folder.jobs(), session.plan
     for job in jobs:
-        standing = job.standing()
-        stale = standing.status == "running"  # The lock is ours, so that sweep is gone.
-        session.board.place(
-            job, replace(standing, status="interrupted") if stale else standing, True
-        )
+        if job.standing().status == "running":  # The lock is ours, so that sweep was killed.
+            with writing(job.folder.path):
+                job.folder.update_result(status="interrupted")
+        session.board.place(job, job.standing(), quietly=True)
     size = counted(Space(plan).budget, "trial") if plan.is_search else counted(len(jobs), "job")
     done = sum(not session.has_work(job) for job in jobs)
     session.board.screen.say(
@@ -195,13 +154,15 @@ def _announce(session: Session) -> None:
     )
 
 
-def _watch(session: Session, sweep: Callable[[], None]) -> None:
+def _watch(session: Session, sweeper: Sweeper) -> None:
     """Launchers block, so the sweep runs in a thread, and this one is free to stop it."""
-    ended: Future[None] = Future()
+    ended: Future[object] = Future()
 
     def run() -> None:
         try:
-            ended.set_result(sweep())  # type: ignore[func-returns-value]
+            ended.set_result(sweeper.sweep(task_overrides(session.plan.master)))
+        except HydraException as error:
+            ended.set_exception(UserError(str(error)))
         except BaseException as error:
             ended.set_exception(error)
 
@@ -213,7 +174,7 @@ def _watch(session: Session, sweep: Callable[[], None]) -> None:
         if not is_local:
             session.share_stop()
             for job in session.folder.jobs():
-                session.board.follow(job)
+                session.board.place(job, job.standing())
             if session.stop.at_once:
                 return
     with suppress(OSError):

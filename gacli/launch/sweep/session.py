@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
@@ -23,7 +23,7 @@ from gacli.launch.signals import Stop, stop_on_signals
 from gacli.launch.sweep.board import Board
 from gacli.launch.sweep.plan import Plan
 from gacli.runs.claim import writing
-from gacli.runs.events import Event, Scored
+from gacli.runs.events import Scored
 from gacli.runs.sweep_folder import Standing, SweepFolder, SweepJob
 
 if TYPE_CHECKING:
@@ -37,9 +37,8 @@ class Session:
         self.folder = folder
         self.goal = plan.goal
         self.settings = plan.settings
-        self.changes = [line for line in plan.command.changes if not line.startswith("hydra")]
+        self.changes = plan.job_changes
         self.prunes = plan.is_search and plan.settings.search.prune
-        self.fails_fast = plan.settings.sweep.fail_fast
         self.had_failure = False
         self.halted = False
         """Stopped by a failure, not by a signal."""
@@ -91,13 +90,11 @@ class Session:
         """Run a job, or the rest of it. Returns whether it took a step."""
         if self.stop.requested:
             return False
-        on_event: Callable[[Event], None] = lambda event: None  # noqa: E731
         if not self.is_copy:
             self.board.place(job, Standing("running"))
-            on_event = partial(self.board.show, job)
         outcome = run_job(
             Job(config, job.folder, environment, resume=True),
-            on_event=on_event,
+            on_event=(lambda event: None) if self.is_copy else partial(self.board.show, job),
             stop=self.stop,
             should_prune=partial(self._should_prune, job, config) if self.prunes else None,
         )
@@ -115,7 +112,7 @@ class Session:
                 job.folder.update_result(status="failed", error=cause)
         if not self.is_copy:
             self.board.place(job, Standing("failed", cause=cause))
-        if self.fails_fast:
+        if self.settings.sweep.fail_fast:
             self.halt()
 
     def halt(self) -> None:
