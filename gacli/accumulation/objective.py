@@ -1,6 +1,6 @@
 """The loss as sums and their denominators, which add up over micro-batches as means do not."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -48,6 +48,19 @@ def has_targets(counts: tf.Tensor) -> tf.Tensor:
 def weight_penalty(weights: Sequence[keras.Variable]) -> tf.Tensor:
     penalties = [weight.regularizer(weight) for weight in weights if weight.regularizer]
     return sum((tf.reduce_sum(tf.cast(one, tf.float32)) for one in penalties), tf.zeros(()))
+
+
+def overall_loss(
+    totals: Iterable[float],
+    counts: Iterable[float],
+    averaged: Iterable[bool],
+    steps: int,
+    weights: Sequence[keras.Variable],
+) -> float:
+    """The loss over a whole set, from each term's sums. A "sum" term is given per step."""
+    terms = zip(totals, counts, averaged, strict=True)
+    loss = sum(total / (count if is_mean else steps) for total, count, is_mean in terms if count)
+    return float(loss) + float(weight_penalty(weights))
 
 
 def _term(call: LossCall, batch: MicroBatch) -> Term:

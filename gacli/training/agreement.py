@@ -22,8 +22,6 @@ def resolve(config: Config, team: Team) -> Config:
     }
     chiefs = team.gather(own)[0]
     changes = {key: chiefs[key] for key in own if getattr(config, key) in (None, "auto")}
-    if changes.get("global_batch_size", own["global_batch_size"]) != own["global_batch_size"]:
-        changes["accum_steps"] = None  # The chief resumes a run that began on another layout.
     return config.model_copy(update=changes)
 
 

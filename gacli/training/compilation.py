@@ -1,13 +1,13 @@
 """Whether XLA compiles the step, and how much of it. Fixed rules, so that runs repeat."""
 
 import re
-from collections.abc import Sequence
 
 import keras
 
 from gacli.accumulation.survey import Survey
 from gacli.compat.layers import all_layers
 from gacli.config.schema import Config
+from gacli.training.assembly import Parts
 
 # On a CPU, XLA's convolutions take about 2.5 times as long as TensorFlow's own.
 _SLOW_ON_CPU = re.compile("^Conv[23]D|DepthwiseConv")
@@ -22,16 +22,16 @@ def xla_obstacle(model: keras.Model, survey: Survey) -> str | None:
     return next((f"the layer '{layer.name}'" for layer in layers), None)
 
 
-def xla_pays(config: Config, accelerator: str, survey: Survey) -> bool:
+def wants_xla(config: Config, accelerator: str, survey: Survey) -> bool:
+    if config.jit != "auto":
+        return config.jit
     if accelerator == "cpu":
         return not any(map(_SLOW_ON_CPU.search, survey.op_types))
     # On a GPU, XLA has no repeatable form of some operations, an embedding's gradient among them.
     return accelerator == "tpu" or not config.deterministic
 
 
-def ignores_padding(
-    model: keras.Model, loss: keras.Loss, metrics: Sequence[keras.Metric], survey: Survey
-) -> bool:
+def ignores_padding(parts: Parts, survey: Survey) -> bool:
     """Whether padded rows are sure to reach no loss, metric or statistic."""
 
     def made_by(thing: object, *packages: str) -> bool:
@@ -39,9 +39,9 @@ def ignores_padding(
 
     return (
         not (survey.stateful_layers or survey.random_layers or survey.adds_losses)
-        and all(made_by(part, "gacli") for part in (loss, *metrics))
+        and all(made_by(part, "gacli") for part in (parts.loss, *parts.metrics))
         and all(
             made_by(layer, "keras", "keras_hub") and not isinstance(layer, keras.layers.Lambda)
-            for layer in all_layers(model)
+            for layer in all_layers(parts.model)
         )
     )

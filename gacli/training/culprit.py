@@ -16,6 +16,7 @@ from gacli.compat.layers import added_losses
 from gacli.config.schema import Config
 from gacli.training.assembly import assemble
 from gacli.training.invariance import remedy
+from gacli.training.wrapping import make_forward
 
 # Well above the rounding of one float32 forward pass, and well below any real mixing.
 _TOLERANCE = 1e-4
@@ -50,13 +51,7 @@ def find_culprit(config: Config, weights_file: str) -> str | None:
     batches = [batch(rows) for rows in (slice(None), slice(half), slice(half, None))]
     model.compile(loss=parts.loss, optimizer="sgd")
     build_compiled(model, batches[0][:3])
-    forward = Forward(
-        model,
-        model,
-        seed=config.seed,
-        batch_norm=config.batch_norm.mode,
-        group_size=config.batch_norm.group_size,
-    )
+    forward = make_forward(config, model, model)
     found = survey(forward, batches[0][:3])
     (calls, losses), (first_calls, first_losses), (last_calls, last_losses) = (
         _watch(forward, one) for one in batches

@@ -186,7 +186,7 @@ class Loop:
             self._scores = scores = self._running_metrics()
             if validates:
                 with self.engine.weights_to_save():
-                    scores |= self.engine.validate()
+                    scores |= self.engine.validation() if self.engine.validation else {}
                     if self.judge.observe(scores, position):
                         self.outputs.save_model(self.outputs.folder.best_model)
         position.metrics |= scores

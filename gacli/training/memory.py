@@ -1,8 +1,21 @@
-"""What to try, and what to say, when memory runs out."""
+"""How much memory a run takes, and what to try when it runs out."""
+
+import tensorflow as tf
 
 from gacli.config.batch import BatchPlan, counted
 from gacli.config.schema import Config
 from gacli.errors import OutOfMemory
+from gacli.strategies.team import Team
+
+
+def peak_memory(team: Team) -> int | None:
+    """The most that the first device has held. A CPU keeps count only under `memory_limit`."""
+    try:
+        return (
+            tf.config.experimental.get_memory_info(f"{team.accelerator.upper()}:0")["peak"] or None
+        )
+    except ValueError:
+        return None
 
 
 def model_too_large(config: Config) -> OutOfMemory:

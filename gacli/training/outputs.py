@@ -15,6 +15,7 @@ from gacli.runs.claim import writing
 from gacli.runs.folder import RunFolder, replacing
 from gacli.training.checkpoints import Checkpoints
 from gacli.training.engine import Engine
+from gacli.training.memory import peak_memory
 from gacli.training.records import Records
 from gacli.training.state import Position
 
@@ -78,6 +79,7 @@ class Outputs:
                 precision=engine.config.precision,
                 jit=engine.step.splitter.jit,
                 split_invariant=position.split_invariant,
+                peak_memory_bytes=peak_memory(engine.team),
                 **measured,
                 versions={
                     "gacli": gacli.__version__,

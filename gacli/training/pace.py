@@ -17,7 +17,7 @@ class Pace:
         self.steps_per_call = 1
         self._compile_seconds: float | None = None
         self._first_examples = self._examples = 0
-        self._seconds = self._waited = 0.0
+        self._seconds = self._waited = self._checkpoint_seconds = 0.0
         self._since = time.monotonic()
 
     def ran(self, steps: int, examples: int, seconds: float, waited: float) -> None:
@@ -44,6 +44,7 @@ class Pace:
         start = time.monotonic()
         yield
         now = time.monotonic()
+        self._checkpoint_seconds += now - start
         self._next_checkpoint = now + max(self._least_interval, (now - start) / _CHECKPOINT_SHARE)
 
     @property
@@ -68,5 +69,6 @@ class Pace:
             "examples_per_second": self.examples_per_second,
             "compile_seconds": self._compile_seconds,
             "training_seconds": self._seconds,
+            "checkpoint_seconds": self._checkpoint_seconds,
             "input_wait_share": self.input_wait_share,
         }

@@ -1,5 +1,6 @@
 """One run, from the first device to `model.keras`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
@@ -34,10 +35,10 @@ def train(
     `accum_steps` is the split to try under `accum_steps=auto`.
     """
     try:
-        loop = _prepare(_build(config, link, accum_steps), folder, link)
+        engine = build_engine(config, lambda text: link.send(Notice(text)), accum_steps)
+        loop = _prepare(engine, folder, link)
     except tf.errors.ResourceExhaustedError as error:
         raise memory.model_too_large(config) from error
-    engine = loop.engine
     loop.write_result("running")
     try:
         loop.run()
@@ -57,7 +58,10 @@ def train(
     return "finished"
 
 
-def _build(config: Config, link: Link, accum_steps: int | None) -> Engine:
+def build_engine(
+    config: Config, announce: Callable[[str], None], accum_steps: int | None = None
+) -> Engine:
+    """Strategy, data, model, wrapper. `announce` is told before slow work, such as a download."""
     team = connect(config)
     config = agreement.resolve(config, team)
     agreement.check_same_recipe(config, team)
@@ -70,7 +74,7 @@ def _build(config: Config, link: Link, accum_steps: int | None) -> Engine:
     if config.deterministic:
         tf.config.experimental.enable_op_determinism()
     with team.strategy.scope():
-        parts = assemble(config, announce=lambda text: link.send(Notice(text)))
+        parts = assemble(config, announce)
         engine = Engine(config, team, plan, parts)
     agreement.check_same_inputs(engine)
     return engine

@@ -1,0 +1,65 @@
+"""What layout-independent dropout and ghost batch norm cost a conv net, against the stock layers.
+
+    python -m benchmarks.layers
+
+Both sides run in gacli's step, batch 128 as 8 × 16, in alternating rounds.
+"""
+
+import contextlib
+import statistics
+import time
+from unittest import mock
+
+import keras
+from keras import layers
+
+from gacli.accumulation.random_layers import RandomLayers
+from gacli.config.compose import compose
+from gacli.training.train import build_engine
+
+ROUNDS, STEPS = 15, 10
+
+
+def normalised_cnn(input_shape, classes):
+    convolved = [layers.Conv2D(32, 3, use_bias=False), layers.BatchNormalization(), layers.ReLU()]
+    head = [layers.MaxPooling2D(), layers.Flatten(), layers.Dense(classes)]
+    return keras.Sequential([keras.Input(input_shape), *convolved, *head])
+
+
+def warm(*overrides, stock_dropout=False):
+    config = compose([*overrides, "global_batch_size=128", "accum_steps=8", "max_steps=9999"])
+    stock = mock.patch.object(RandomLayers, "drawing_for", lambda *_: contextlib.nullcontext())
+    with stock if stock_dropout else contextlib.nullcontext():
+        engine = build_engine(config, announce=print)
+        engine.train(0, STEPS)
+    return engine
+
+
+def seconds(engine):
+    start = time.perf_counter()
+    engine.train(0, STEPS)
+    return time.perf_counter() - start
+
+
+def main():
+    dropping = "model=cnn", "model.dropout=0.25"
+    normalising = "model._target_=benchmarks.layers.normalised_cnn"
+    pairs = {
+        "dropout, `model=cnn`": (warm(*dropping), warm(*dropping, stock_dropout=True)),
+        "ghost batch norm, that net with batch norm": (
+            warm(normalising, "batch_norm.mode=ghost"),
+            warm(normalising),
+        ),
+        "ghost batch norm, `model=resnet`": (
+            warm("model=resnet"),
+            warm("model=resnet", "batch_norm.mode=keep"),
+        ),
+    }
+    print("| Layers | Throughput ÷ stock layers | Range |\n|---|---|---|")
+    for name, (exact, stock) in pairs.items():
+        ratios = [seconds(stock) / seconds(exact) for _ in range(ROUNDS)]
+        print(f"| {name} | {statistics.median(ratios):.2f} | {min(ratios):.2f}–{max(ratios):.2f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,278 @@
+"""Dropout, noise, augmentation and batch norm give the same weights on every layout."""
+
+import zipfile
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+from gacli.errors import UserError
+from tests.harness import LIMIT, Recipe, cross_entropy, drift, mlp, seeded, vectors
+
+SGD = ("optimizer=sgd", "optimizer.learning_rate=0.1", "global_batch_size=23", "max_steps=8")
+GHOST = ("batch_norm.mode=ghost", "batch_norm.group_size=4")
+LAYOUTS = [
+    (1, "accumulation=model", "accum_steps=3", "jit=true"),
+    (2, "accumulation=optimizer", "accum_steps=2"),
+    (3, "accumulation=model", "accum_steps=2"),
+    (1, "accumulation=optimizer", "accum_steps=6"),
+]
+
+
+def images(count=53):
+    generator = np.random.default_rng(0)
+    return generator.integers(0, 256, (count, 6, 6, 2), "uint8"), generator.integers(0, 3, count)
+
+
+def assert_same_on(recipe, layouts):
+    reference = recipe.train()
+    for replicas, *layout in layouts:
+        run = recipe.train(*layout, replicas=replicas)
+        assert drift(run.weights, reference.weights, recipe.start) <= LIMIT, layout
+        assert run.result["split_invariant"]
+    return reference
+
+
+def test_dropout_noise_augmentation_and_ghost_batch_norm(tmp_path):
+    model = seeded(
+        keras.Input((6, 6, 2)),
+        layers.GaussianNoise(0.1),
+        layers.Conv2D(4, 3, use_bias=False),
+        layers.BatchNormalization(momentum=0.8),
+        layers.SpatialDropout2D(0.2),
+        layers.Flatten(),
+        keras.Sequential(
+            [layers.Dropout(0.3), layers.GaussianDropout(0.1), layers.AlphaDropout(0.1)]
+        ),
+        layers.Dense(3),
+    )
+    augment = (
+        "dataset.augment.flip=true",
+        "dataset.augment.crop_padding=1",
+        "dataset.shuffle=true",
+    )
+    recipe = Recipe(
+        tmp_path, model, *images(), *SGD, *GHOST, *augment, "optimizer.learning_rate=0.02"
+    )
+    reference = assert_same_on(recipe, LAYOUTS)
+
+    plain = recipe.train("dataset.augment.flip=false", "dataset.augment.crop_padding=0")
+    assert drift(plain.weights, reference.weights, recipe.start) > 0.01
+    with zipfile.ZipFile(reference.folder.model) as saved:
+        assert b"gacli" not in saved.read("config.json")
+
+
+@keras.saving.register_keras_serializable("tests")
+class Attending(keras.Model):
+    """Attention dropout of both kinds, recurrent dropout, and dropout on odd shapes."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.heads = layers.MultiHeadAttention(2, 3, dropout=0.3, use_bias=False)
+        self.luong = layers.Attention(dropout=0.3)
+        self.twice = layers.Dropout(0.2)
+        self.for_all = layers.Dropout(0.3, noise_shape=(1, None, None))
+        self.recurrent = layers.GRU(4, dropout=0.2, recurrent_dropout=0.2)
+        self.head = layers.Dense(3)
+
+    def call(self, inputs, training=False):
+        x = keras.ops.reshape(inputs, (-1, 3, 2))
+        x = x + self.heads(x, x, training=training) + self.luong([x, x], training=training)
+        merged = self.twice(keras.ops.reshape(x, (-1, 2)), training=training)
+        x = self.twice(keras.ops.reshape(merged, (-1, 3, 2)), training=training)
+        return self.head(self.recurrent(self.for_all(x, training=training), training=training))
+
+
+def test_attention_and_recurrent_dropout_in_a_subclassed_model(tmp_path):
+    x, y = vectors()
+    keras.utils.set_random_seed(0)
+    model = Attending()
+    model(x[:1])
+    assert_same_on(Recipe(tmp_path, model, x, y, *SGD), LAYOUTS[1:2])
+
+
+def test_dropout_drops_at_its_rate_and_differs_by_step_layer_and_seed(tmp_path):
+    """With inputs of 1 and a linear loss, each step's update to a weight is its mask."""
+    width = 2000
+    head = layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential(
+        [keras.Input((width,)), layers.Dropout(0.5), layers.Dropout(0.5), head]
+    )
+    keys = (
+        "task=regression",
+        "task.loss._target_=keras.losses.MeanAbsoluteError",
+        "optimizer=sgd",
+        "optimizer.learning_rate=1",
+        "global_batch_size=1",
+    )
+    recipe = Recipe(
+        tmp_path, model, np.ones((2, width), "float32"), np.full((2, 1), 1e6, "float32"), *keys
+    )
+    kept_in = [
+        recipe.train("max_steps=2", f"seed={seed}").weights[0].ravel() / 4 for seed in (0, 1)
+    ]
+    shares = np.bincount(kept_in[0].round().astype(int), minlength=3) / width
+    assert shares == pytest.approx([9 / 16, 6 / 16, 1 / 16], abs=0.04)
+    assert abs(np.corrcoef(*kept_in)[0, 1]) < 0.1
+
+
+def normalised(**options):
+    norm = layers.BatchNormalization(momentum=0.7, epsilon=0.01, **options)
+    model = seeded(
+        keras.Input((6,)),
+        layers.Dense(8),
+        layers.Reshape((2, 4)),
+        norm,
+        layers.Flatten(),
+        layers.Dense(3),
+    )
+    generator = np.random.default_rng(1)
+    norm.set_weights([generator.uniform(0.5, 1.5, weight.shape) for weight in norm.weights])
+    return model
+
+
+@pytest.mark.parametrize("options", [{}, {"axis": 1, "center": False}])
+def test_one_ghost_group_is_keras_batch_norm(tmp_path, options):
+    recipe = Recipe(tmp_path, normalised(**options), *vectors(), *SGD)
+    run = recipe.train("batch_norm.mode=ghost", "batch_norm.group_size=23", replicas=2)
+    weights, _ = recipe.plain_keras(keras.optimizers.SGD(0.1), cross_entropy(), 23, 8)
+    assert drift(run.weights, weights, recipe.start) <= LIMIT
+    saved = run.model.layers[2]
+    assert type(saved) is layers.BatchNormalization
+    assert (saved.momentum, saved.epsilon, saved.axis) == (0.7, 0.01, options.get("axis", -1))
+
+
+def test_one_ghost_group_is_keras_batch_norm_under_a_mask(tmp_path):
+    x, y = vectors()
+    x = x.reshape(-1, 3, 2)
+    x[::2, 2] = 0
+    masked = [layers.Masking(), layers.Dense(4), layers.BatchNormalization(momentum=0.5)]
+    model = seeded(keras.Input((3, 2)), *masked, layers.GlobalAveragePooling1D(), layers.Dense(3))
+    recipe = Recipe(
+        tmp_path, model, x, y, *SGD, "batch_norm.mode=ghost", "batch_norm.group_size=23"
+    )
+    weights, _ = recipe.plain_keras(keras.optimizers.SGD(0.1), cross_entropy(), 23, 8)
+    assert drift(recipe.train().weights, weights, recipe.start) <= LIMIT
+
+
+@pytest.mark.parametrize("jit", ["jit=false", "jit=true"])
+def test_ghost_groups_and_moving_statistics_match_numpy(tmp_path, jit):
+    x = np.random.default_rng(0).normal(50, 2, (11, 1)).astype("float32")
+    y = np.random.default_rng(1).normal(size=(11, 1)).astype("float32")
+    norm = layers.BatchNormalization(
+        momentum=0.75, moving_mean_initializer=keras.initializers.Constant(49)
+    )
+    model = keras.Sequential([keras.Input((1,)), norm])
+    recipe = Recipe(
+        tmp_path,
+        model,
+        x,
+        y,
+        *SGD,
+        *GHOST,
+        "task=regression",
+        "global_batch_size=11",
+        "max_steps=1",
+    )
+    run = recipe.train("accum_steps=2", jit, replicas=2)
+
+    groups = np.split(x.astype(float), [4, 8])
+    z = np.concatenate([(group - group.mean()) / np.sqrt(group.var() + 1e-3) for group in groups])
+    gamma, beta = 1 - 0.2 * np.mean((z - y) * z), -0.2 * np.mean(z - y)
+    moving = [0.75 * 49 + 0.25 * x.mean(), 0.75 + 0.25 * x.var()]
+    assert np.ravel(run.weights) == pytest.approx([gamma, beta, *moving], rel=1e-4)
+
+
+def test_freeze_uses_and_keeps_the_stored_statistics(tmp_path, monkeypatch):
+    recipe = Recipe(tmp_path, normalised(), *vectors(), *SGD, "batch_norm.mode=freeze")
+    run = recipe.train("accum_steps=3", replicas=2)
+
+    stock = layers.BatchNormalization.call
+    monkeypatch.setattr(layers.BatchNormalization, "call", lambda self, inputs: stock(self, inputs))
+    weights, _ = recipe.plain_keras(keras.optimizers.SGD(0.1), cross_entropy(), 23, 8)
+    assert drift(run.weights, weights, recipe.start) <= LIMIT
+    np.testing.assert_array_equal(run.weights[4:6], recipe.start[4:6])
+    assert run.result["split_invariant"]
+
+
+def test_keep_is_keras_unsplit_and_is_named_under_a_split(tmp_path):
+    recipe = Recipe(tmp_path, normalised(name="norm"), *vectors(), *SGD)
+    whole = recipe.train("jit=true")  # No padding may reach the short batch's statistics.
+    weights, _ = recipe.plain_keras(keras.optimizers.SGD(0.1), cross_entropy(), 23, 8)
+    assert drift(whole.weights, weights, recipe.start) <= LIMIT
+    assert (whole.result["split_invariant"], whole.notices) == (True, "")
+
+    split = recipe.train("accum_steps=2", replicas=2)
+    assert split.result["split_invariant"] is False
+    assert "'norm' (BatchNormalization)" in split.notices
+    assert "batch_norm.mode=ghost" in split.notices
+
+
+@keras.saving.register_keras_serializable("tests")
+class Jitter(layers.Layer):
+    def call(self, inputs, training=False):
+        return inputs + tf.random.normal(tf.shape(inputs)) if training else inputs
+
+
+def test_a_random_layer_that_is_not_covered_is_named(tmp_path):
+    model = mlp(keras.Sequential([layers.Dropout(0.1, name="fine"), Jitter(name="shaky")]))
+    run = Recipe(tmp_path, model, *vectors(), *SGD).train("max_steps=1")
+    assert run.result["split_invariant"] is False
+    assert "'shaky' (Jitter)" in run.notices
+    assert "fine" not in run.notices
+
+
+def test_augmenting_what_is_not_an_image_is_refused(tmp_path):
+    with pytest.raises(UserError, match="needs images"):
+        Recipe(tmp_path, mlp(), *vectors()).train("dataset.augment.flip=true")
+
+
+@pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize(("replicas", "wrapper"), [(1, "optimizer"), (2, "model")])
+def test_mixed_precision_follows_float32(tmp_path, precision, replicas, wrapper):
+    recipe = Recipe(tmp_path, mlp(layers.Dropout(0.2)), *vectors(), *SGD)
+    run = recipe.train(
+        f"precision={precision}", f"accumulation={wrapper}", "accum_steps=3", replicas=replicas
+    )
+    # A few units in the last place of an 11-bit or an 8-bit significand, and not float32's none.
+    unit = 2**-11 if precision == "mixed_float16" else 2**-8
+    assert unit / 30 < drift(run.weights, recipe.train().weights, recipe.start) < 4 * unit
+    assert {weight.dtype.name for weight in run.weights} == {"float32"}
+
+
+def test_accumulators_are_float32(tmp_path):
+    """In bfloat16, a sum of ones stops growing at 256."""
+    first = layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    last = layers.Dense(1, use_bias=False, kernel_initializer="ones", trainable=False)
+    ones = np.ones((1024, 1), "float32")
+    recipe = Recipe(tmp_path, keras.Sequential([keras.Input((1,)), first, last]), ones, ones, *SGD)
+    run = recipe.train(
+        "task=regression",
+        "precision=mixed_bfloat16",
+        "global_batch_size=1024",
+        "accum_steps=1024",
+        "max_steps=1",
+    )
+    assert run.weights[0].item() == pytest.approx(0.2)
+
+
+def test_adaptive_clipping_applies_to_the_whole_gradient(tmp_path):
+    model = seeded(keras.Input((6,)), layers.Dense(2, use_bias=False))
+    x = vectors(23)[0]
+    y = np.stack([x[:, 0] * 9, x @ model.get_weights()[0][:, 1] + 0.001], axis=1).astype("float32")
+    recipe = Recipe(
+        tmp_path, model, x, y, *SGD, "task=regression", "adaptive_clipping.enabled=true"
+    )
+    run = recipe.train("max_steps=1", "accum_steps=3", replicas=2)
+
+    kernel = recipe.start[0].astype(float)
+    gradient = x.T @ (x @ kernel - y) / len(x)
+    limit, norm = 0.01 * np.linalg.norm(kernel, axis=0), np.linalg.norm(gradient, axis=0)
+    assert list(norm > limit) == [True, False]
+    assert (
+        drift(run.weights, [kernel - 0.1 * gradient * np.minimum(1, limit / norm)], recipe.start)
+        <= LIMIT
+    )
+    assert run.records[0]["gradient_norm"] == pytest.approx(np.linalg.norm(gradient))

@@ -1,0 +1,222 @@
+"""Validation, early stopping, callbacks, logging, XLA and profiling."""
+
+import subprocess
+import sys
+import time
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
+
+from gacli.accumulation.step import Step
+from gacli.errors import UserError
+from gacli.training.feed import Feed
+from tests.harness import LIMIT, Recipe, cross_entropy, drift, mlp, tokens, vectors
+from tests.training.watchers import Diary
+
+
+@pytest.fixture
+def overshooting(tmp_path):
+    """w = 1 − 0.8ⁿ passes the validation target of 0.5 nearest at step 3."""
+    head = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    ones = np.ones((4, 1), "float32")
+    keys = (
+        "task=regression",
+        "optimizer=sgd",
+        "optimizer.learning_rate=0.1",
+        "global_batch_size=1",
+    )
+    model = keras.Sequential([keras.Input((1,)), head])
+    return Recipe(tmp_path, model, ones, ones, *keys, "epochs=3", x_test=ones, y_test=ones / 2)
+
+
+def best_weight(run):
+    return keras.saving.load_model(run.folder.best_model).get_weights()[0].item()
+
+
+def test_early_stopping_keeps_the_best_model_and_survives_a_resume(overshooting):
+    keys = ("validation.every_steps=1", "validation.patience=3")
+    run = overshooting.train(*keys, folder=overshooting.train(*keys, stop_at=5).folder)
+    assert (run.result["status"], run.result["steps"], run.result["best_step"]) == (
+        "finished",
+        6,
+        3,
+    )
+    assert best_weight(run) == pytest.approx(1 - 0.8**3)
+    assert run.weights[0].item() == pytest.approx(1 - 0.8**6)
+    assert "Stopped early at step 6" in run.notices
+
+
+def test_min_delta_counts_for_patience_and_not_for_the_best_model(overshooting):
+    run = overshooting.train(
+        "validation.every_steps=1", "validation.patience=2", "validation.min_delta=0.5"
+    )
+    assert (run.result["steps"], run.result["best_step"]) == (3, 3)
+
+
+def test_validation_every_n_steps_by_another_metric_and_direction(overshooting):
+    keys = ("validation.every_steps=5", "validation.metric=val_mae", "validation.direction=max")
+    run = overshooting.train(*keys, "log_every_steps=3")
+    assert [r["step"] for r in run.records] == [3, 4, 5, 6, 8, 9, 10, 12]
+    assert [r["step"] for r in run.records if "val_mae" in r] == [5, 10, 12]
+    assert best_weight(run) == pytest.approx(1 - 0.8**12)
+    # The validation at step 5 has not disturbed the second epoch's running sums.
+    errors = 0.8 ** np.arange(4, 8)
+    assert (run.records[4]["mae"], run.records[4]["epoch_loss"]) == pytest.approx(
+        (errors.mean(), np.mean(errors**2))
+    )
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("validation.metric=val_los", "Did you mean 'val_loss'"),
+        ("schedule.warmup_steps=13", "longer than the run"),
+        ("profile.steps=[3, 13]", "ends after the run"),
+    ],
+)
+def test_settings_that_could_not_apply_are_refused(overshooting, key, message):
+    with pytest.raises(UserError, match=message):
+        overshooting.train(key)
+
+
+def test_early_stopping_without_validation_data_is_refused(tmp_path):
+    with pytest.raises(UserError, match="no validation split"):
+        Recipe(tmp_path, mlp(), *vectors()).train("validation.patience=2")
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "classes"),
+    [
+        ("model", ("GradientAccumulateModel", "SGD")),
+        ("optimizer", ("Sequential", "GradientAccumulateOptimizer")),
+        ("none", ("Sequential", "SGD")),
+    ],
+)
+def test_a_callback_sees_every_step_and_can_stop_the_run(overshooting, wrapper, classes):
+    diary = "callbacks=[{_target_: tests.training.watchers.Diary, stop_after: 6}]"
+    run = overshooting.train(diary, f"accumulation={wrapper}")
+    batches = [("batch", index, ["loss", "mae"]) for index in range(4)]
+    scores = ["loss", "mae", "val_loss", "val_mae"]
+    assert Diary.entries == [
+        *batches,
+        ("epoch", 0, scores),
+        *batches[:2],
+        ("epoch", 1, scores),
+        classes,
+    ]
+    assert (run.result["status"], run.result["steps"]) == ("finished", 6)
+
+
+@pytest.mark.parametrize("jit", ["jit=true", "jit=false"])
+def test_the_step_is_traced_once_and_its_graph_does_not_grow(tmp_path, monkeypatch, jit):
+    differentiate, sizes = Step._differentiate, []
+
+    def measured(*arguments):
+        result = differentiate(*arguments)
+        sizes.append(len(tf.compat.v1.get_default_graph().get_operations()))
+        return result
+
+    monkeypatch.setattr(Step, "_differentiate", measured)
+    recipe = Recipe(tmp_path, mlp(), *vectors(1100), "global_batch_size=1024", "epochs=2", jit)
+    for accum_steps in (8, 512):
+        recipe.train(f"accum_steps={accum_steps}")
+    assert sizes == [sizes[0]] * 2
+
+
+@keras.saving.register_keras_serializable("tests")
+class BeyondXla(keras.layers.Layer):
+    def __init__(self, foreseen, **kwargs):
+        super().__init__(**kwargs)
+        self.foreseen = foreseen
+
+    def call(self, inputs):
+        if self.foreseen:
+            return inputs + tf.ensure_shape(tf.numpy_function(np.cos, [1.0], tf.float32), ())
+        return inputs + tf.cast(tf.histogram_fixed_width(inputs, [-9.0, 9.0])[0], tf.float32)
+
+
+@pytest.mark.parametrize("foreseen", [True, False])
+def test_a_model_that_xla_cannot_compile_falls_back_with_a_notice(tmp_path, foreseen):
+    recipe = Recipe(
+        tmp_path,
+        mlp(BeyondXla(foreseen)),
+        *vectors(),
+        "global_batch_size=23",
+        "max_steps=4",
+        "accum_steps=2",
+    )
+    run = recipe.train("jit=auto")
+    assert run.result["jit"] is False
+    assert "XLA cannot compile" in run.notices
+    weights, _ = recipe.plain_keras(keras.optimizers.Adam(), cross_entropy(), 23, 4)
+    assert drift(run.weights, weights, recipe.start) <= LIMIT
+    with pytest.raises(UserError, match="jit=false"):
+        recipe.train("jit=true")
+
+
+def test_jit_auto_follows_the_model(tmp_path):
+    convolving = [
+        keras.layers.Reshape((2, 2, 2)),
+        keras.layers.Conv2D(2, 2),
+        keras.layers.Flatten(),
+    ]
+    for middle, jit in (([], True), (convolving, False)):
+        run = Recipe(tmp_path, mlp(*middle), *vectors(), "max_steps=1", "jit=auto").train()
+        assert (run.result["jit"], "XLA" in run.notices) == (jit, False)
+
+
+def traced_events(run):
+    (trace,) = run.folder.tensorboard.glob("plugins/profile/*/*.xplane.pb")
+    return [
+        plane.event_metadata[event.metadata_id].name
+        for plane in XSpace.FromString(trace.read_bytes()).planes
+        for line in plane.lines
+        for event in line.events
+    ]
+
+
+def test_a_profile_covers_the_steps_asked_for(overshooting):
+    names = traced_events(overshooting.train("profile.steps=[3, 6]"))
+    assert sum(name.endswith(":IteratorGetNext") for name in names) == 4 + 4  # And one validation.
+
+
+@pytest.mark.parametrize("accum_steps", [1, 3])
+def test_xla_compiles_once_short_last_batch_included(tmp_path, accum_steps):
+    layers = [keras.layers.Embedding(11, 5), keras.layers.Dropout(0.1), keras.layers.Dense(11)]
+    model = keras.Sequential([keras.Input((7,), dtype="int32"), *layers])
+    recipe = Recipe(tmp_path, model, *tokens(), "global_batch_size=23", "max_steps=4", "jit=true")
+    names = traced_events(recipe.train(f"accum_steps={accum_steps}", "profile.steps=[1, 4]"))
+    assert names.count("CpuCompiler::RunBackend") == 1
+
+
+def test_a_slow_source_is_reported(tmp_path, monkeypatch):
+    decoded = Feed._decoded
+
+    def slowly(self, indices, count):
+        count = tf.numpy_function(lambda n: time.sleep(0.3) or n, [count], tf.int32)
+        return decoded(self, indices, tf.ensure_shape(count, ()))
+
+    monkeypatch.setattr(Feed, "_decoded", slowly)
+    run = Recipe(tmp_path, mlp(), *vectors(), "max_steps=30").train()
+    assert 0.2 < run.result["input_wait_share"] <= 1
+    assert "waited for input" in run.notices
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", ["model", "optimizer"])
+def test_the_saved_model_loads_without_gacli(tmp_path, wrapper):
+    model = mlp(keras.layers.BatchNormalization(), keras.layers.Dropout(0.1))
+    run = Recipe(tmp_path, model, *vectors(), "max_steps=1", "batch_norm.mode=ghost").train(
+        f"accumulation={wrapper}", "accum_steps=2"
+    )
+    script = (
+        "import sys; sys.modules['gacli'] = None; import keras;"
+        "print(keras.saving.load_model(sys.argv[1]).count_params())"
+    )
+    loaded = subprocess.run(
+        [sys.executable, "-c", script, run.folder.model], capture_output=True, text=True
+    )
+    assert loaded.stdout.strip() == str(model.count_params()), loaded.stderr
