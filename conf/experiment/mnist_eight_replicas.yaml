@@ -1,5 +1,10 @@
 # @package _global_
 # MNIST on 8 replicas of 32 examples: eight GPUs, or else eight logical CPU devices.
+#
+#     gacli train experiment=mnist_eight_replicas
+#
+# Not measured on MNIST. With dataset=fashion_mnist_small on logical CPU devices, it reaches 0.813
+# validation accuracy.
 defaults:
   - override /dataset: mnist
   - override /model: mlp

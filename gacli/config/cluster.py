@@ -66,7 +66,7 @@ def split_address(address: str) -> tuple[str, int | None]:
         raise ValueError(f"'{address}' is not a host or host:port") from None
     if port is not None and not 0 < int(port) <= LAST_PORT:
         raise ValueError(f"the port of '{address}' is not between 1 and {LAST_PORT}")
-    return host, port and int(port)
+    return host, int(port) if port else None
 
 
 def check_addresses(members: tuple[Member, ...]) -> None:

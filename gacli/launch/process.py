@@ -101,7 +101,7 @@ class Child:
     def _relay(self) -> Ended:
         ended = None
         # Watch the process too: its own children may keep the pipe open after it has gone.
-        watched = [self._pipe, self._process.sentinel]
+        watched: list[Any] = [self._pipe, self._process.sentinel]
         with suppress(EOFError, OSError):
             while ended is None and self._pipe in multiprocessing.connection.wait(watched):
                 message = self._pipe.recv()

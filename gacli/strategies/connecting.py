@@ -1,6 +1,7 @@
 """From the `strategy` keys to a team."""
 
 import os
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -16,7 +17,7 @@ from gacli.strategies.devices import Devices, choose_devices, set_up_devices
 from gacli.strategies.team import Team
 from gacli.strategies.tpu import connect_to_tpu
 
-Implementation = tf.distribute.experimental.CommunicationImplementation
+Implementation: TypeAlias = tf.distribute.experimental.CommunicationImplementation
 
 _team: Team | None = None
 

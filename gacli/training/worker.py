@@ -82,9 +82,8 @@ def _hear_the_chief(team: Team, order: Order) -> Order:
     """Pass on what only the chief can know, since only it has the run's folder."""
     briefing = None
     if team.is_chief:
-        news = {"called_off": order.called_off, "accum_steps": order.accum_steps}
-        news |= {"resumed": order.resumed, "config": config_to_text(order.config)}
-        briefing = json.dumps(news).encode()
+        told = {key: getattr(order, key) for key in ("called_off", "accum_steps", "resumed")}
+        briefing = json.dumps(told | {"config": config_to_text(order.config)}).encode()
     news = json.loads(team.broadcast(briefing))
     if team.is_chief or news["called_off"]:
         return replace(order, called_off=news["called_off"])

@@ -9,7 +9,12 @@ from tests.launch.recipe import records, result
 @pytest.mark.parametrize(
     ("experiment", "sentence", "steps", "accuracy"),
     [
-        ("mnist_accumulate", "2,560 examples per step = 2 replicas × 10 micro-batches × 128", 6, 0),
+        (
+            "mnist_accumulate",
+            "2,560 examples per step = 2 replicas × 10 micro-batches × 128",
+            6,
+            0.15,
+        ),
         (
             "mnist_eight_replicas",
             "256 examples per step = 8 replicas × 1 micro-batch × 32",

@@ -114,12 +114,15 @@ def test_a_port_that_is_taken_is_named(gacli, tiny, addresses):
     assert (run.code, f"({addresses[0]}): the port is in use" in run.output) == (2, True)
 
 
-def test_the_chief_names_a_worker_that_dies(gacli, tiny, addresses, second_worker, monkeypatch):
-    monkeypatch.setenv("MISHAP", mishap("kill", step=2, worker=1))
-    other = second_worker(*tiny)
-    run = gacli("train", *tiny, "run_dir=run")
-    assert (run.code, f"Worker 1 ({addresses[1]}) died" in run.output) == (1, True), run.output
-    assert "SIGKILL" in other.result().cause
+def test_workers_name_one_that_dies_and_restart_together(
+    gacli, tiny, reference, addresses, second_worker, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MISHAP", mishap("kill", step=3, worker=1, once=tmp_path / "killed"))
+    other = second_worker(*tiny, "max_restarts=1")
+    run = gacli("train", *tiny, "run_dir=run", "max_restarts=1")
+    assert (run.code, f"Worker 1 ({addresses[1]}) died" in run.output) == (0, True), run.output
+    assert (other.result().status, result("run")["resumed_from_step"]) == ("finished", 2)
+    assert drift("run", reference) < 1e-4
 
 
 def test_a_malformed_tf_config_exits_2(gacli, monkeypatch):
