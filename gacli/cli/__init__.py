@@ -1,6 +1,7 @@
 """The command line: one small module per subcommand."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -22,6 +23,8 @@ Tab completion:  eval "$(gacli -sc install=bash)"    (or zsh, or fish)"""
 
 
 def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A locale may lack a path's letters.
     try:
         code = _dispatch(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()

@@ -5,16 +5,10 @@ from gacli.config.overrides import key_of
 from gacli.config.sweeps import SEARCH_SWEEPER
 from gacli.errors import UserError
 
-EPILOG = """
+EXAMPLES = """
 example:
   gacli search search.trials=30 search.metric=val_accuracy optimizer=sgd,adam \\
-    'optimizer.learning_rate=tag(log,interval(1e-4,1e-1))' 'model.hidden=range(64,513,64)'
-
-groups (`gacli ls` describes their options):
-{groups}
-
-keys, as your overrides leave them:
-{keys}"""
+    'optimizer.learning_rate=tag(log,interval(1e-4,1e-1))' 'model.hidden=range(64,513,64)'"""
 
 
 def run(arguments: list[str]) -> int:
@@ -23,4 +17,4 @@ def run(arguments: list[str]) -> int:
     if "hydra/sweeper" in map(key_of, given.overrides):
         raise UserError("`gacli search` is a sweeper itself. For another, use `gacli train -m`.")
     given.overrides.append(f"hydra/sweeper={SEARCH_SWEEPER}")
-    return run_many(options, given, EPILOG)
+    return run_many(options, given, EXAMPLES)

@@ -18,17 +18,11 @@ from gacli.launch.layout import check_layout, may_have_gpus
 from gacli.launch.sweep import is_sweep
 from gacli.runs.sweep_folder import Command
 
-EPILOG = """
+EXAMPLES = """
 examples:
   gacli train strategy=mirrored accum_steps=8
   gacli train model=cnn optimizer=sgd optimizer.momentum=0.9 epochs=3
-  gacli train -m accum_steps=1,4,8 optimizer=sgd,adam
-
-groups (`gacli ls` describes their options):
-{groups}
-
-keys, as your overrides leave them:
-{keys}"""
+  gacli train -m accum_steps=1,4,8 optimizer=sgd,adam"""
 
 
 def run(arguments: list[str]) -> int:
@@ -38,8 +32,8 @@ def run(arguments: list[str]) -> int:
     loader = Loader(given.config_dir, given.config_name)
     composed = None if given.multirun else _compose_single(loader, given.overrides)
     if composed is None:
-        return run_many(options, given, EPILOG)
-    if _print_config(options, given, loader, composed, EPILOG):
+        return run_many(options, given, EXAMPLES)
+    if _print_config(options, given, loader, composed, EXAMPLES):
         return 0
 
     config = freeze(composed)
@@ -74,7 +68,7 @@ def options_of(command: str) -> argparse.ArgumentParser:
     return options
 
 
-def run_many(options: argparse.ArgumentParser, given: argparse.Namespace, epilog: str) -> int:
+def run_many(options: argparse.ArgumentParser, given: argparse.Namespace, examples: str) -> int:
     from gacli.launch.sweep.plan import Plan
 
     plan = Plan(
@@ -85,7 +79,7 @@ def run_many(options: argparse.ArgumentParser, given: argparse.Namespace, epilog
             overrides=[from_shell(argument, sweeping=True) for argument in given.overrides],
         )
     )
-    if _print_config(options, given, plan.loader, plan.master, epilog):
+    if _print_config(options, given, plan.loader, plan.master, examples):
         return 0
     if given.dry_run:
         print(show.jobs(plan))
@@ -112,12 +106,14 @@ def _print_config(
     given: argparse.Namespace,
     loader: Loader,
     composed: DictConfig,
-    epilog: str,
+    examples: str,
 ) -> bool:
     """Answer `--help` or `--cfg`, if either was given."""
     if given.help:
         keys = indent(show.composed_config(composed, "job", None, False), "  ")
-        print(options.format_help() + epilog.format(groups=show.groups(loader), keys=keys), end="")
+        print(options.format_help() + examples)
+        print(f"\ngroups (`gacli ls` describes their options):\n{show.groups(loader)}")
+        print(f"\nkeys, as your overrides leave them:\n{keys}", end="")
     elif given.cfg:
         check_keys(composed)
         print(show.composed_config(composed, given.cfg, given.package, given.resolve), end="")

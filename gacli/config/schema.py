@@ -171,8 +171,8 @@ class Config(Section):
         return limit
 
     def check_files(self) -> None:
-        for section in (self.dataset, self.model, self.strategy):
-            section.check_files()
+        self.dataset.check_files()
+        self.model.check_files()
 
     @property
     def examples_per_group(self) -> int:

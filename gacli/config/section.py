@@ -11,9 +11,6 @@ from gacli.errors import UserError
 Count = Annotated[int, Field(ge=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 
-MUST_EXIST = "must exist"
-"""Marks a path, in `Annotated`, that `check_files` looks for."""
-
 
 class Section(BaseModel):
     """A frozen group of config keys. The string under a field is its line in the manual."""
@@ -32,9 +29,6 @@ class Section(BaseModel):
 
     def check_files(self) -> None:
         """Only a run that is about to start needs its files, so validation leaves them alone."""
-        for name, field in type(self).model_fields.items():
-            if MUST_EXIST in field.metadata and not (path := getattr(self, name)).exists():
-                raise UserError(f"{path} does not exist. Check the {name} and the working folder.")
 
     @field_validator("*", mode="wrap")
     @classmethod

@@ -27,7 +27,7 @@ OmegaConf.register_new_resolver("built_in", lambda name: str(BUILT_IN / name), r
 
 
 def find_file(folder: Path, name: str) -> Path | None:
-    names = [name] if name.endswith(SUFFIXES) else [name + suffix for suffix in SUFFIXES]
+    names = [name] if name.lower().endswith(SUFFIXES) else [name + suffix for suffix in SUFFIXES]
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 

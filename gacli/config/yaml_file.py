@@ -13,6 +13,7 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 
+_LINE_START = re.compile(r"^[ \xa0-]*([\w./]+:[ \xa0]*)?", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.1 reads 1e-3 as text, 010 as 8, 1:30 as 90 and 2024-01-01 as a date. Nobody means that.
 _NUMBERS = {
@@ -72,7 +73,9 @@ def read_text(path: Path) -> str:
         text = raw.decode("utf-16" if utf_16 else "utf-8-sig")
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")
-    return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+    text = re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+    # Text pasted from a web page has no-break spaces. Those inside a value stay.
+    return _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), text)
 
 
 def read_yaml(path: Path) -> Any:

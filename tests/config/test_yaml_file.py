@@ -29,6 +29,10 @@ def test_values_mean_what_they_look_like(read):
     assert values == [0.001, 100000.0, 0.5, -2.0, 1000, "010", "1:30", "2024-01-01", False, None]
 
 
+def test_no_break_spaces_count_as_spaces_except_in_a_value(read):
+    assert read("a:\xa0\n\xa0\xa0b:\xa0c\xa0d") == {"a": {"b": "c\xa0d"}}
+
+
 def test_anchors_and_merges_work(read):
     assert read("a: &a {x: 1, y: 1}\nb: {<<: *a, y: 2}")["b"] == {"x": 1, "y": 2}
 
