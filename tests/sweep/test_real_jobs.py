@@ -175,3 +175,12 @@ def test_slurm_runs_the_jobs_and_gives_the_same_summary(gacli, tiny, summary, mo
     assert [row["status"] for row in summary("there")] == ["failed", "finished"]
     scripts = [file.read_text() for file in Path("there/.submitit").rglob("*_submission.sh")]
     assert ["#SBATCH --partition=main" in script for script in scripts] == [True, True]
+
+
+@pytest.mark.slow
+def test_hydras_joblib_launcher_works(gacli, tiny, summary):
+    pytest.importorskip("hydra_plugins.hydra_joblib_launcher", reason="needs that plug-in")
+    joblib = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+    answer = gacli("train", "-m", "seed=0,1", *tiny, "epochs=1", *joblib, "run_dir=s")
+    assert answer.code == 0, answer.output
+    assert [(row["status"], row["steps"]) for row in summary("s")] == [("finished", "4")] * 2

@@ -1,5 +1,6 @@
 """A sweep under way. It is Hydra's task function, so that any launcher can run its jobs."""
 
+import multiprocessing
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -143,6 +144,9 @@ class Session:
         if not self.is_copy:
             self._train_and_report(job)
             return self.value_of(job)
+        if multiprocessing.get_start_method() not in multiprocessing.get_all_start_methods():
+            # A child inherits the name of this method, and joblib's is unknown to it.
+            multiprocessing.set_start_method("spawn", force=True)
         with stop_on_signals() as self.stop:
             self.share_stop()
             threading.Thread(target=self._watch_for_stop, daemon=True).start()
