@@ -1,11 +1,12 @@
 """Running sums in float32, one set per replica."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
 
-Gradient = tf.Tensor | tf.IndexedSlices | None
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
 
 
 def dense(gradient: Gradient) -> tf.Tensor | None:

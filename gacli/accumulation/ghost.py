@@ -1,11 +1,11 @@
 """The arithmetic of batch norm over fixed groups of consecutive examples."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
-BatchNorm = keras.layers.BatchNormalization
+BatchNorm: TypeAlias = keras.layers.BatchNormalization
 
 
 def statistics_shape(layer: BatchNorm) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -12,7 +12,7 @@ from gacli.accumulation.accumulator import dense
 from gacli.accumulation.clipping import adaptive_clip_grad
 from gacli.accumulation.objective import weight_penalty
 
-LossScale = keras.optimizers.LossScaleOptimizer
+LossScale: TypeAlias = keras.optimizers.LossScaleOptimizer
 
 # The least normal float16. What still overflows at this scale is no matter of scaling.
 _SMALLEST_SCALE = 2.0**-14

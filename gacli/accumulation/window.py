@@ -92,7 +92,9 @@ class Window:
     def _close(self) -> None:
         drifting = self._survey.drifting_weights
         with self._on_this_replica():
-            local = [sums.read() for sums in (self._counts, self._statistics, *self._gradients)]
+            local: list[Any] = [
+                sums.read() for sums in (self._counts, self._statistics, *self._gradients)
+            ]
             local.append([tf.cast(weight, tf.float32) for weight in drifting])
         (counts, loss), statistics, *by_group, drifted = all_sum(local)
         replicas = tf.distribute.get_replica_context().num_replicas_in_sync

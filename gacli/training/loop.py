@@ -12,12 +12,13 @@ from gacli.compat.fit import Calls, fit_calls, watches_batches
 from gacli.config.batch import ceil_div
 from gacli.errors import Diverged
 from gacli.runs.events import Link, Progress, Scored
+from gacli.training.callbacks import callback_state
 from gacli.training.engine import Engine
 from gacli.training.judge import Judge
 from gacli.training.outputs import Outputs
 from gacli.training.pace import Pace
 from gacli.training.profiler import Profiler
-from gacli.training.state import Arrays, Position, Variables, callback_state, metric_results
+from gacli.training.state import Arrays, Position, Variables, metric_results
 
 
 class Interrupted(Exception):
@@ -57,7 +58,7 @@ class Loop:
         after_users = hooks(
             on_train_begin=lambda _: self._restore_callbacks(),
             on_epoch_begin=lambda *_: self._begin_epoch(),
-            on_train_batch_end=lambda batch, logs: self._epoch_is_over or self._between_calls(),
+            on_train_batch_end=lambda batch, logs: self._end_call(),
             on_epoch_end=lambda *_: self._between_calls(epoch_has_ended=True),
         )
         fit_calls(
@@ -101,6 +102,10 @@ class Loop:
             self.variables.write(self.restored)
             self._restore_callbacks()
         self.restored = None
+
+    def _end_call(self) -> None:
+        if not self._epoch_is_over:  # Else the epoch's own hooks have to run first.
+            self._between_calls()
 
     def _calls(self) -> Iterator[tuple[int, int, int]]:
         """One epoch's calls, each of which ends by the next step at which something is due."""

@@ -122,12 +122,3 @@ def set_aside(metrics: Sequence[keras.Metric], strategy: tf.distribute.Strategy)
     yield
     for copy, value in zip(copies, running, strict=True):
         copy.assign(value)
-
-
-def callback_state(callback: keras.callbacks.Callback) -> dict[str, Any]:
-    """A callback's public numbers, such as ReduceLROnPlateau's `wait` and `best`."""
-    return {
-        name: value.item() if isinstance(value, np.number) else value
-        for name, value in vars(callback).items()
-        if isinstance(value, int | float | np.number) and not name.startswith("_")
-    }

@@ -14,6 +14,7 @@ from gacli.runs.folder import RunFolder
 from gacli.strategies import connect
 from gacli.training import agreement, memory
 from gacli.training.assembly import assemble
+from gacli.training.callbacks import settle_mode
 from gacli.training.checkpoints import Checkpoints, from_chief
 from gacli.training.engine import Engine
 from gacli.training.invariance import layout_warnings
@@ -85,6 +86,8 @@ def _prepare(engine: Engine, folder: RunFolder, link: Link) -> Loop:
     config, team, parts = engine.config, engine.team, engine.parts
     names = ["loss", *metric_results(parts.metrics)]
     judge = Judge(config.validation, names, validates=parts.data.validation is not None)
+    for place, callback in enumerate(parts.callbacks):
+        settle_mode(callback, f"callbacks.{place}")
     traces = folder.tensorboard if team.is_chief else None
     profiler = Profiler(config.profile.steps, engine.total_steps, traces)
 

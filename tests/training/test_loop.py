@@ -110,6 +110,11 @@ def test_a_callback_sees_every_step_and_can_stop_the_run(overshooting, wrapper, 
     assert (run.result["status"], run.result["steps"]) == ("finished", 6)
 
 
+def test_a_keras_callback_can_monitor_the_tasks_own_metric(overshooting):
+    stopper = "callbacks=[{_target_: keras.callbacks.EarlyStopping, monitor: val_mae}]"
+    assert overshooting.train(stopper).result["steps"] == 8
+
+
 @pytest.mark.parametrize("jit", ["jit=true", "jit=false"])
 def test_the_step_is_traced_once_and_its_graph_does_not_grow(tmp_path, monkeypatch, jit):
     differentiate, sizes = Step._differentiate, []
@@ -134,7 +139,9 @@ class BeyondXla(keras.layers.Layer):
 
     def call(self, inputs):
         if self.foreseen:
-            return inputs + tf.ensure_shape(tf.numpy_function(np.cos, [1.0], tf.float32), ())
+            return inputs + tf.ensure_shape(
+                tf.numpy_function(np.cos, [tf.ones(())], tf.float32), ()
+            )
         return inputs + tf.cast(tf.histogram_fixed_width(inputs, [-9.0, 9.0])[0], tf.float32)
 
 
@@ -180,7 +187,7 @@ def traced_events(run):
 
 def test_a_profile_covers_the_steps_asked_for(overshooting):
     names = traced_events(overshooting.train("profile.steps=[3, 6]"))
-    assert sum(name.endswith(":IteratorGetNext") for name in names) == 4 + 4  # And one validation.
+    assert names.count("IteratorGetNextOp::DoCompute") == 4 + 4  # And one validation.
 
 
 @pytest.mark.parametrize("accum_steps", [1, 3])

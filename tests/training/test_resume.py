@@ -178,7 +178,7 @@ def test_the_timer_checkpoints_by_default(tmp_path):
 
 def test_the_loss_scale_and_callbacks_carry_on(tmp_path):
     x, y = vectors()
-    x[3] *= 3000  # It overflows float16 at first.
+    x[:8] *= 100  # These overflow float16 at first.
     callbacks = (
         "callbacks=[{_target_: keras.callbacks.ReduceLROnPlateau, monitor: loss, min_delta: 1e6, "
         "patience: 2}, {_target_: tests.training.watchers.halve_the_rate_each_epoch}]"
