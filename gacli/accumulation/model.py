@@ -8,13 +8,14 @@ from typing import Any, get_args
 
 import keras
 import tensorflow as tf
+from keras.optimizers import LossScaleOptimizer
 
 from gacli.accumulation.accumulator import Accumulator
 from gacli.accumulation.arguments import positive_float, positive_int
 from gacli.accumulation.forward import BatchNormMode, Forward
 from gacli.accumulation.optimizer import GradientAccumulateOptimizer, refuse_own_accumulation
 from gacli.accumulation.survey import survey
-from gacli.accumulation.update import LossScale, Update
+from gacli.accumulation.update import Update
 from gacli.accumulation.window import Window
 from gacli.compat.compiled import build_compiled
 from gacli.compat.fit import BuiltFromOneReplica
@@ -113,8 +114,8 @@ class GradientAccumulateModel(BuiltFromOneReplica):
             raise ValueError("`optimizer` accumulates too. Use one of the two wrappers, not both.")
         if optimizer is not None:
             refuse_own_accumulation(inner)
-            if self.mixed_precision and not isinstance(optimizer, LossScale):
-                optimizer = LossScale(optimizer)
+            if self.mixed_precision and not isinstance(optimizer, LossScaleOptimizer):
+                optimizer = LossScaleOptimizer(optimizer)
         self.flush()
         self._training = _Training()
         super().compile(optimizer, *args, **kwargs)

@@ -5,18 +5,19 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.optimizers import LossScaleOptimizer
 
 from gacli.accumulation.accumulator import Accumulator, Gradient
 from gacli.accumulation.arguments import positive_int
 from gacli.accumulation.replicas import all_sum, when
-from gacli.accumulation.update import LossScale, Update
+from gacli.accumulation.update import Update
 from gacli.compat.variables import as_keras_variable, as_single_device, strategy_of, variable_key
 
 
 # It is a LossScaleOptimizer so that `compile` does not put one around it, which would skip an
 # overflowing micro-batch and apply the rest of its window.
 @keras.saving.register_keras_serializable("gacli")
-class GradientAccumulateOptimizer(LossScale):
+class GradientAccumulateOptimizer(LossScaleOptimizer):
     """Applies `optimizer` once for every `accum_steps` gradients that it is given.
 
     Between updates, the weights and the inner optimizer's state stay bit for bit the same.
@@ -47,8 +48,8 @@ class GradientAccumulateOptimizer(LossScale):
         inner = _resolve(optimizer)
         if mixed_precision is None:
             float16 = keras.config.dtype_policy().name == "mixed_float16"
-            mixed_precision = float16 or isinstance(inner, LossScale)
-        if isinstance(inner, LossScale):
+            mixed_precision = float16 or isinstance(inner, LossScaleOptimizer)
+        if isinstance(inner, LossScaleOptimizer):
             loss_scale_options.setdefault("initial_scale", inner.initial_scale)
             loss_scale_options.setdefault("dynamic_growth_steps", inner.dynamic_growth_steps)
             inner = inner.inner_optimizer

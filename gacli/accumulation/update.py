@@ -3,16 +3,15 @@
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
+from keras.optimizers import LossScaleOptimizer
 
 from gacli.accumulation.accumulator import dense
 from gacli.accumulation.clipping import adaptive_clip_grad
 from gacli.accumulation.objective import weight_penalty
-
-LossScale: TypeAlias = keras.optimizers.LossScaleOptimizer
 
 # The least normal float16. What still overflows at this scale is no matter of scaling.
 _SMALLEST_SCALE = 2.0**-14
@@ -43,7 +42,7 @@ class Update:
     weights: Sequence[keras.Variable]
     optimizer: keras.Optimizer
     """The innermost one."""
-    loss_scale: LossScale | None = None
+    loss_scale: LossScaleOptimizer | None = None
     """Holds the dynamic scale. Its own `apply` is of no use: it looks at one replica alone."""
     adaptive_clipping: tuple[float, float] | None = None
     """`clip_factor` and `eps`."""
@@ -58,9 +57,9 @@ class Update:
         adaptive_clipping: tuple[float, float] | None = None,
         regularize: bool = True,
     ) -> "Update":
-        if not isinstance(optimizer, LossScale):
+        if not isinstance(optimizer, LossScaleOptimizer):
             return cls(weights, optimizer, None, adaptive_clipping, regularize)
-        # gacli's optimizer wrapper is a LossScale that may have its scaling switched off.
+        # gacli's optimizer wrapper is a LossScaleOptimizer that may have its scaling switched off.
         scale = optimizer if getattr(optimizer, "mixed_precision", True) else None
         return cls(weights, optimizer.inner_optimizer, scale, adaptive_clipping, regularize)
 
@@ -126,7 +125,7 @@ class Update:
         return sums, loss + penalty
 
 
-def _adjust(state: LossScale, finite: tf.Tensor, has_targets: tf.Tensor) -> None:
+def _adjust(state: LossScaleOptimizer, finite: tf.Tensor, has_targets: tf.Tensor) -> None:
     """Halve the scale on overflow, and double it after a long run of good steps."""
     overflowed = has_targets & ~finite
     counted = tf.cast(state.step_counter, tf.int32) + tf.cast(has_targets, tf.int32)
