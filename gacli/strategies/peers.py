@@ -63,8 +63,11 @@ class Peers:
             ended = [n for n, error in errors.items() if _has_ended(error)]
             silent = [n for n in errors if now - heard[n] > self._timeout_seconds]
             # A peer that ends with the run may do so a moment before this worker does.
-            if (ended or silent) and not self._dismissed.wait(SECONDS_BETWEEN_CHECKS):
-                on_lost(self._ended(ended) if ended else self._silent(silent))
+            if ended and not self._dismissed.wait(SECONDS_BETWEEN_CHECKS):
+                on_lost(self._ended(ended))
+            # Ask once more: it may be this process that stood still, as under Ctrl-Z.
+            elif (silent := list(self._ask(silent))) and not self._dismissed.is_set():
+                on_lost(self._silent(silent))
 
     def explain(self, error: tf.errors.OpError) -> WorkerLost | None:
         """Whether a failed operation comes down to another worker, and to which."""

@@ -84,6 +84,15 @@ def test_more_epochs_extend_a_run(gacli, finished):
     assert read_config(finished / "config.yaml").epochs == 4
 
 
+@pytest.mark.parametrize(("change", "split"), [([], 4), (["memory_limit=1GB"], None)])
+def test_auto_starts_from_the_last_split_only_on_the_same_layout(tiny, finished, change, split):
+    folder = RunFolder(finished)
+    write_config(compose([*tiny, "accum_steps=auto"]), folder.config)
+    folder.update_result(status="interrupted", accum_steps=4)
+    plan = plan_continuation(read_config(folder.config, change), folder)
+    assert plan.order.accum_steps == split
+
+
 def test_an_extension_says_what_it_does_to_a_falling_schedule(tiny, finished):
     folder = RunFolder(finished)
     write_config(compose([*tiny, "schedule=cosine"]), folder.config)
