@@ -25,14 +25,15 @@ class MicroBatch(NamedTuple):
 
 
 class Share(NamedTuple):
-    """One replica's consecutive part of a step, padded to a fixed number of rows."""
+    """One replica's consecutive part of a step."""
 
     data: tuple
-    """`(x, y)` or `(x, y, sample_weight)`."""
+    """`(x, y)` or `(x, y, sample_weight)`. It may hold other steps' examples too."""
+    first_row: tf.Tensor
+    examples: tf.Tensor
+    """The last replicas may have none."""
     step: tf.Tensor
     first_position: tf.Tensor
-    examples: tf.Tensor
-    """How many of the rows are real. The last replicas may have none."""
 
     def exact(self, start: tf.Tensor, size: int) -> MicroBatch:
         """Up to `size` examples from row `start` on, and no padding."""
@@ -46,6 +47,7 @@ class Share(NamedTuple):
         return self._take(tf.minimum(rows, self.examples - 1), rows, real)
 
     def _take(self, sources: tf.Tensor, rows: tf.Tensor, real: tf.Tensor | None) -> MicroBatch:
+        sources += self.first_row
         x, y, *weight = tf.nest.map_structure(lambda part: tf.gather(part, sources), self.data)
         positions = self.first_position + rows
         return MicroBatch(x, y, weight[0] if weight else None, self.step, positions, real)

@@ -53,12 +53,12 @@ class Splitter:
 
         def iteration(start: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             batch = take(start, self.micro_batch_size)
-            with self._placed(device):
+            with self.placed(device):
                 values = body(batch) if self.pad else self.compiled(lambda: body(batch))
             return start + self.micro_batch_size, total + values
 
         def loop() -> tf.Tensor:
-            with self._placed("CPU:0"):
+            with self.placed("CPU:0"):
                 return tf.while_loop(
                     lambda start, _: start < share.examples,
                     iteration,
@@ -69,5 +69,5 @@ class Splitter:
 
         return self.compiled(loop) if self.pad else loop()
 
-    def _placed(self, device: str) -> AbstractContextManager[Any]:
+    def placed(self, device: str) -> AbstractContextManager[Any]:
         return tf.device(device) if self.inputs_on_host else nullcontext()

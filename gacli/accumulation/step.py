@@ -39,12 +39,6 @@ class Step:
 
     def __call__(self, share: Share) -> Report:
         """Run on each replica, with that replica's share of the batch."""
-        alone = tf.distribute.get_replica_context().num_replicas_in_sync == 1
-        if alone and self.splitter.pad:  # Nothing to all-reduce, so XLA can have the whole step.
-            return self.splitter.compiled(lambda: self._run(share))
-        return self._run(share)
-
-    def _run(self, share: Share) -> Report:
         # Each loss term is a mean over the whole step, so its denominator has to come first.
         with self.on_this_replica():
             counts = self.splitter.total(share, self._count, self.terms, static=True)

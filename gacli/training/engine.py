@@ -1,5 +1,6 @@
 """The step, fed with data and run several times a call."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -41,53 +42,64 @@ class Engine:
         self.model = wrap(config, plan, parts, self.total_steps)
         self.step = make_step(config, parts, self.model, self.feed)
         self.validation = held_out and Validation(self.step, held_out, plan, team)
-        self._run_steps: Callable | None = None
+        self._graph: Callable | None = None
+        self._blocks: Iterator[Any] | None = None
+        self._block: Any = None
+        self._place = 0  # The next step's, in that block.
         if wants_xla(config, team.accelerator, self.step.survey):
             self._use_xla(obstacle=xla_obstacle(parts.model, self.step.survey))
 
     def train(self, from_step: int, steps: int) -> tuple[list[Report], float]:
-        """Run up to `steps` steps in one call. Also returns the seconds spent waiting for input."""
-        is_first = self._run_steps is None
-        self._run_steps = self._run_steps or self._graph(self.feed.iterate(from_step))
+        """Run `steps` steps, or up to one that diverges. Also gives the seconds spent on input."""
+        if self._blocks is None:
+            self._blocks = self.feed.blocks(from_step)
+        reports: list[Report] = []
+        waited, per_block = 0.0, self.feed.steps_per_block
+        while len(reports) < steps and not (reports and reports[-1].outcome == Outcome.DIVERGED):
+            if self._place == 0:
+                asked = time.monotonic()
+                self._block = next(self._blocks)
+                waited += time.monotonic() - asked
+            stop = min(self._place + steps - len(reports), per_block)
+            reports += self._run(self._place, stop)
+            self._place = stop % per_block
+        return reports, waited
+
+    def _run(self, start: int, stop: int) -> list[Report]:
+        is_first = self._graph is None
+        # With nothing to all-reduce, XLA can have whole steps, and the loop over them too.
+        fused = self.step.splitter.pad and self.team.replicas == 1
+        self._graph = self._graph or tf.function(
+            self._steps, jit_compile=fused or None, autograph=False
+        )
         try:
-            reports, waited = self._run_steps(tf.constant(steps))
+            done, rows = self._graph(self._block, tf.constant(start), tf.constant(stop))
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
             in_xla = "tf2xla" in error.message or "XLA" in error.message
             if not (is_first and in_xla and self.step.splitter.jit):
                 raise
             self._use_xla(obstacle="this model")
-            self._run_steps = None
-            return self.train(from_step, steps)
-        return [Report(*row) for row in reports.numpy().tolist()], float(waited)
+            self._graph = None
+            return self._run(start, stop)
+        return [Report(*row) for row in rows.numpy()[start : int(done)].tolist()]
 
-    def _graph(self, next_shares: Callable[[], Any]) -> Callable:
+    def _steps(self, blocks: Any, start: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         strategy = self.team.strategy
 
-        def clock(after: Any) -> tf.Tensor:
-            if self.config.deterministic:  # TensorFlow refuses to tell the time then.
-                return tf.zeros((), tf.float64)
-            with tf.control_dependencies(tf.nest.flatten(after, expand_composites=True)):
-                return tf.timestamp()
+        def one_step(place: tf.Tensor, _: tf.Tensor, rows: tf.Tensor) -> tuple:
+            reports = strategy.run(lambda block: self.step(block.share(place)), (blocks,))
+            report = strategy.experimental_local_results(reports)[0]
+            rows = tf.tensor_scatter_nd_update(rows, [[place]], [tf.stack(report)])
+            return place + 1, report.outcome == float(Outcome.DIVERGED), rows
 
-        def one_step(done: tf.Tensor, _: tf.Tensor, reports: tf.TensorArray, waited: Any) -> tuple:
-            asked = clock(after=done)
-            with tf.control_dependencies([asked]):
-                shares = next_shares()
-            waited += clock(after=shares) - asked
-            report = strategy.experimental_local_results(strategy.run(self.step, (shares,)))[0]
-            diverged = report.outcome == float(Outcome.DIVERGED)
-            return done + 1, diverged, reports.write(done, tf.stack(report)), waited
-
-        def run_steps(steps: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            done, _, reports, waited = tf.while_loop(
-                lambda done, diverged, *_: (done < steps) & ~diverged,
+        with self.step.splitter.placed("CPU:0"):
+            done, _, rows = tf.while_loop(
+                lambda place, diverged, _: (place < stop) & ~diverged,
                 one_step,
-                (0, False, tf.TensorArray(tf.float32, steps), tf.zeros((), tf.float64)),
+                (start, False, tf.zeros([self.feed.steps_per_block, len(Report._fields)])),
                 parallel_iterations=1,
             )
-            return reports.stack()[:done], waited
-
-        return tf.function(run_steps, autograph=False)
+        return done, rows
 
     def _use_xla(self, obstacle: str | None) -> None:
         if obstacle and self.config.jit is True:

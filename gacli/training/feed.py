@@ -1,9 +1,10 @@
 """The input pipeline: each worker decodes its own replicas' shares, and nothing else."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
-from typing import Any
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from gacli.accumulation.micro_batch import Share
@@ -12,84 +13,90 @@ from gacli.strategies.team import Team
 from gacli.training.malloc import keep_freed_memory
 from gacli.training.order import Order
 
-# A share up to this size goes to the device whole, ahead of its step. Shares waiting in the
-# pipeline take about as much again.
+# A larger share stays on the host, and goes to the device a micro-batch at a time.
 DEVICE_BUDGET = 64 * 2**20
+# Fetching costs a third of a millisecond, which is a whole step of a small model.
+BLOCK_BYTES, MOST_STEPS_PER_BLOCK = 8 * 2**20, 64
+
+
+class Block(NamedTuple):
+    """One replica's shares of several consecutive steps."""
+
+    data: tuple
+    """Their examples one after another, then zeros up to one shape for every block."""
+    examples: tf.Tensor
+    """How many belong to each step."""
+    first_step: tf.Tensor
+    first_position: tf.Tensor
+
+    def share(self, place: tf.Tensor) -> Share:
+        first_row = tf.gather(tf.cumsum(self.examples, exclusive=True), place)
+        step = self.first_step + tf.cast(place, tf.int64)
+        return Share(
+            self.data, first_row, tf.gather(self.examples, place), step, self.first_position
+        )
 
 
 class Feed:
     def __init__(self, split: Split, order: Order, team: Team) -> None:
-        self.order = order
-        self._split, self._team = split, team
-        self._decode = tf.function(self._decoded, autograph=False).get_concrete_function(
-            tf.TensorSpec([order.plan.share_size], tf.int64), tf.TensorSpec((), tf.int32)
-        )
+        self.order, self._team = order, team
+
+        def fetch(indices: tf.Tensor) -> tuple:
+            x, y, weight = split.fetch(indices)
+            return (x, y) if weight is None else (x, y, weight)
+
+        any_indices = tf.TensorSpec([None], tf.int64)
+        self._fetch = tf.function(fetch, autograph=False).get_concrete_function(any_indices)
         self.spec = tf.nest.map_structure(
-            tf.TensorSpec.from_tensor, self._decode.structured_outputs
+            lambda part: tf.TensorSpec([order.plan.micro_batch_size, *part.shape[1:]], part.dtype),
+            self._fetch.structured_outputs,
         )
+        parts = tf.nest.flatten(self.spec)
+        share_bytes = order.plan.share_size * sum(
+            s.shape[1:].num_elements() * s.dtype.size for s in parts
+        )
+        self.stays_on_host = share_bytes > DEVICE_BUDGET and order.plan.micro_batches > 1
+        most = min(MOST_STEPS_PER_BLOCK, order.total_steps or order.steps_per_epoch)
+        self.steps_per_block = max(1, min(BLOCK_BYTES // share_bytes, most))
 
-    @cached_property
-    def share_bytes(self) -> int:
-        return sum(s.shape.num_elements() * s.dtype.size for s in tf.nest.flatten(self.spec))
-
-    @property
-    def stays_on_host(self) -> bool:
-        return self.share_bytes > DEVICE_BUDGET and self.order.plan.micro_batches > 1
-
-    def iterate(self, from_step: int = 0) -> Callable[[], Any]:
-        """Return a function that gives the next step's shares, for ever. Seeking reads nothing."""
+    def blocks(self, from_step: int = 0) -> Iterator[Any]:
+        """A block for each of this worker's replicas at a time, for ever. Seeking reads nothing."""
         strategy = self._team.strategy
         if self._team.accelerator == "cpu" or self.stays_on_host:
-            # A distributed iterator would only add two threads and a remote call for each share.
-            shares = iter(self._dataset(from_step))
-            take = partial(
-                strategy.experimental_distribute_values_from_function, lambda _: next(shares)
-            )
+            # A distributed iterator would only add two threads and a remote call for each block.
+            plain = iter(self._dataset(from_step))
+            spread = strategy.experimental_distribute_values_from_function
+            blocks: Iterator[Any] = (spread(lambda _: next(plain)) for _ in itertools.count())
         else:
-            on_devices = strategy.distribute_datasets_from_function(
-                lambda _: self._dataset(from_step)
+            blocks = iter(
+                strategy.distribute_datasets_from_function(lambda _: self._dataset(from_step))
             )
-            take = partial(next, iter(on_devices))
         keep_freed_memory()
-        return take
+        return blocks
 
     def _dataset(self, from_step: int) -> tf.data.Dataset:
-        local = self._team.replicas // self._team.workers
-        replicas = range(self._team.worker * local, (self._team.worker + 1) * local)
+        local, steps = self._team.replicas // self._team.workers, self.steps_per_block
+        rows = steps * self.order.plan.share_size
 
-        def epoch_of_shares(epoch: tf.Tensor) -> tf.data.Dataset:
-            indices, *scalars = tf.numpy_function(
-                lambda epoch: self.order.shares(int(epoch), replicas, from_step),
-                [epoch],
-                [tf.int64, tf.int64, tf.int32, tf.int32],
-                stateful=False,
-            )
-            indices.set_shape([None, self.order.plan.share_size])
-            for column in scalars:
-                column.set_shape([None])
-            return tf.data.Dataset.from_tensor_slices((indices, *scalars))
-
-        def share(indices: tf.Tensor, step: tf.Tensor, first: tf.Tensor, count: tf.Tensor) -> Share:
-            return Share(self._decode(indices, count), step, first, count)
-
-        plain = tf.autograph.experimental.do_not_convert
-        ahead = max(local, min(DEVICE_BUDGET // self.share_bytes, 16 * local))
-        return (
-            tf.data.Dataset.range(from_step // self.order.steps_per_epoch, 2**31)
-            .flat_map(plain(epoch_of_shares))
-            .map(plain(share), num_parallel_calls=local if local > 1 else None)
-            # Unless the data is known to be endless, workers vote on its end at every step.
-            .repeat()
-            .prefetch(ahead)
-        )
-
-    def _decoded(self, indices: tf.Tensor, count: tf.Tensor) -> tuple:
-        """The real examples, then zeros up to one shape for every step."""
-        rows = self.order.plan.share_size
+        def lay_out(number: np.ndarray) -> tuple[np.ndarray, ...]:
+            first = from_step + int(number) // local * steps
+            replica = self._team.worker * local + int(number) % local
+            shares = [self.order.indices(step, replica) for step in range(first, first + steps)]
+            examples = np.array([len(share) for share in shares], np.int32)
+            position = np.array(replica * self.order.plan.share_size, np.int32)
+            return np.concatenate(shares), examples, np.array(first, np.int64), position
 
         def padded(part: tf.Tensor) -> tf.Tensor:
-            after = [[0, rows - count]] + [[0, 0]] * (part.shape.rank - 1)
+            after = [[0, rows - tf.shape(part)[0]]] + [[0, 0]] * (part.shape.rank - 1)
             return tf.ensure_shape(tf.pad(part, after), [rows, *part.shape[1:]])
 
-        x, y, weight = self._split.fetch(indices[:count])
-        return tf.nest.map_structure(padded, (x, y) if weight is None else (x, y, weight))
+        @tf.autograph.experimental.do_not_convert
+        def block(number: tf.Tensor) -> Block:
+            types, shapes = [tf.int64, tf.int32, tf.int64, tf.int32], [[None], [steps], [], []]
+            columns = tf.numpy_function(lay_out, [number], types, stateful=False)
+            indices, *rest = map(tf.ensure_shape, columns, shapes)
+            return Block(tf.nest.map_structure(padded, self._fetch(indices)), *rest)
+
+        blocks = tf.data.Dataset.range(2**62).map(block, num_parallel_calls=local)
+        # Unless the data is known to be endless, workers vote on its end at every block.
+        return blocks.repeat().prefetch(local)

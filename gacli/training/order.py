@@ -1,5 +1,6 @@
 """Which examples each replica gets at each step."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from gacli.config.batch import BatchPlan
 
 
+@functools.lru_cache(maxsize=2)
 def permutation(size: int, seed: int, epoch: int) -> np.ndarray:
     """Sort the indices by a hash of each.
 
@@ -36,26 +38,17 @@ class Order:
     """None keeps the stored order."""
     total_steps: int | None = None
 
-    def shares(self, epoch: int, replicas: range, from_step: int = 0) -> tuple[np.ndarray, ...]:
-        """A row for each step of the epoch and each of these replicas.
-
-        The columns are the share's indices, its step, its first position in the global batch, and
-        how many of the indices count. Past the last step none does, so nothing is read ahead.
-        """
-        batch, share = self.plan.global_batch_size, self.plan.share_size
-        first = epoch * self.steps_per_epoch
-        steps = np.arange(max(first, from_step), first + self.steps_per_epoch).repeat(len(replicas))
-        positions = np.resize(np.array(replicas) * share, len(steps))
-        batch_starts = (steps - first) * batch
-        examples = np.clip(np.minimum(batch, self.size - batch_starts) - positions, 0, share)
-        if self.total_steps is not None:
-            examples[steps >= self.total_steps] = 0
-
-        places = np.minimum((batch_starts + positions)[:, None] + np.arange(share), self.size - 1)
-        indices = places if self.seed is None else permutation(self.size, self.seed, epoch)[places]
-        return indices, steps, positions.astype(np.int32), examples.astype(np.int32)
+    def indices(self, step: int, replica: int) -> np.ndarray:
+        """The replica's share of this step, counted from 0. Past the last step there is none."""
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        first, share = batch * self.plan.global_batch_size, self.plan.share_size
+        end = first + self.examples_in(step)
+        if self.total_steps is not None and step >= self.total_steps:
+            end = first
+        places = np.arange(first + replica * share, min(first + (replica + 1) * share, end))
+        return places if self.seed is None else permutation(self.size, self.seed, epoch)[places]
 
     def examples_in(self, step: int) -> int:
         """The size of the batch at this step, counted from 0."""
         batch = self.plan.global_batch_size
-        return min(batch, self.size - step % self.steps_per_epoch * batch)
+        return max(0, min(batch, self.size - step % self.steps_per_epoch * batch))

@@ -59,7 +59,7 @@ class Pace:
 
     @property
     def input_wait_share(self) -> float | None:
-        return self._waited / self._seconds if self._waited else None
+        return self._waited / self._seconds if self._seconds else None
 
     def figures(self) -> dict[str, Any]:
         """For `result.json`. A process that ran no step leaves the earlier figures as they are."""

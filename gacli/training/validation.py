@@ -1,18 +1,19 @@
 """Scores the weights on every validation example once, on the run's own layout."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from gacli.accumulation.objective import overall_loss
 from gacli.accumulation.replicas import all_sum
 from gacli.accumulation.step import Step
-from gacli.config.batch import BatchPlan
+from gacli.config.batch import BatchPlan, ceil_div
 from gacli.data.source import Split
 from gacli.strategies.team import Team
-from gacli.training.feed import Feed
+from gacli.training.feed import Block, Feed
 from gacli.training.order import Order
 from gacli.training.state import metric_results, set_aside
 
@@ -23,34 +24,29 @@ class Validation:
         self._steps = plan.steps_per_epoch(split.size)
         in_turn = Order(size=split.size, plan=plan, steps_per_epoch=self._steps, seed=None)
         self._feed = Feed(split, in_turn, team)
+        # Empty steps fill the last block, so that every validation starts a new one.
+        per_block = self._feed.steps_per_block
+        self._blocks_per_epoch = ceil_div(self._steps, per_block)
+        self._feed.order = replace(in_turn, steps_per_epoch=self._blocks_per_epoch * per_block)
+        self._blocks: Iterator[Any] | None = None
+        self._score = tf.function(self._score_block, autograph=False)
 
     def __call__(self) -> dict[str, float]:
         step = self._step
+        self._blocks = self._blocks or self._feed.blocks()
         with set_aside(step.metrics, self._strategy):
-            totals, counts = self._epoch().numpy().reshape(2, -1)
+            sums = [self._score(next(self._blocks)).numpy() for _ in range(self._blocks_per_epoch)]
             results = metric_results(step.metrics)
+        totals, counts = np.sum(sums, axis=0, dtype=np.float64).reshape(2, -1)
         averaged, weights = step.survey.averaged_terms, step.update.weights
         loss = overall_loss(totals, counts, averaged, self._steps, weights)
         return {f"val_{name}": value for name, value in ({"loss": loss} | results).items()}
 
-    @cached_property
-    def _epoch(self) -> Callable[[], tf.Tensor]:
-        """Each call takes exactly one epoch from one endless iterator."""
-        next_shares = self._feed.iterate()
+    def _score_block(self, blocks: Any) -> tf.Tensor:
+        def on_replica(block: Block) -> tf.Tensor:
+            # No step ends here, so the whole block is one long share.
+            whole = block.share(tf.constant(0))._replace(examples=tf.reduce_sum(block.examples))
+            return all_sum(self._step.score(whole))
 
-        def score(share: Any) -> tf.Tensor:
-            return tf.cast(all_sum(self._step.score(share)), tf.float64)
-
-        def one_step(done: tf.Tensor, sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            scores = self._strategy.run(score, (next_shares(),))
-            return done + 1, sums + self._strategy.experimental_local_results(scores)[0]
-
-        def epoch() -> tf.Tensor:
-            return tf.while_loop(
-                lambda done, _: done < self._steps,
-                one_step,
-                (0, tf.zeros(2 * self._step.terms, tf.float64)),
-                parallel_iterations=1,
-            )[1]
-
-        return tf.function(epoch, autograph=False)
+        sums = self._strategy.run(on_replica, (blocks,))
+        return self._strategy.experimental_local_results(sums)[0]

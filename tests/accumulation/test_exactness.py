@@ -200,6 +200,7 @@ def test_other_reductions(tmp_path, reduction):
 def test_each_way_that_inputs_reach_the_device(tmp_path, monkeypatch, accelerator, budget):
     """A team that calls its CPUs GPUs takes the path that prefetches to the devices."""
     monkeypatch.setattr("gacli.training.feed.DEVICE_BUDGET", budget)
+    monkeypatch.setattr("gacli.training.feed.MOST_STEPS_PER_BLOCK", 3)
     recipe = Recipe(tmp_path, mlp(), *vectors(), f"global_batch_size={BATCH}", f"max_steps={STEPS}")
     run = recipe.train("accum_steps=3", replicas=2, accelerator=accelerator)
     weights, _ = recipe.plain_keras(optimizers.Adam(), cross_entropy(), BATCH, STEPS)

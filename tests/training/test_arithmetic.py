@@ -45,20 +45,15 @@ def test_every_layout_reads_each_epochs_permutation_once_and_in_order():
         size, epoch = int(draw(1, 700)), int(draw(3))
         steps = plan.steps_per_epoch(size)
         order = Order(size=size, plan=plan, steps_per_epoch=steps, seed=7)
-        skipped = int(draw(steps))
-        read = {}
-        for replica in range(plan.replicas):
-            shares = order.shares(epoch, range(replica, replica + 1), epoch * steps + skipped)
-            for indices, step, first, count in zip(*shares, strict=True):
-                read |= {(step, first + row): indices[row] for row in range(count)}
-        batch = plan.global_batch_size
-        places = range(skipped * batch, size)
-        assert read == {
-            (epoch * steps + at // batch, at % batch): index
-            for at, index in zip(
-                places, permutation(size, 7, epoch)[skipped * batch :], strict=True
-            )
-        }
+        batches = np.split(
+            permutation(size, 7, epoch), range(plan.global_batch_size, size, plan.global_batch_size)
+        )
+        for step, batch in enumerate(batches, start=epoch * steps):
+            shares = [order.indices(step, replica) for replica in range(plan.replicas)]
+            assert np.concatenate(shares).tolist() == batch.tolist()
+            # A share's first position is taken to be its replica's number times the share size.
+            assert all(len(share) == plan.share_size for share in list(filter(len, shares))[:-1])
+            assert order.examples_in(step) == len(batch)
 
 
 def test_permutations_are_fair_and_never_change():

@@ -12,7 +12,7 @@ from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
 from gacli.accumulation.step import Step
 from gacli.errors import UserError
-from gacli.training.feed import Feed
+from gacli.training.order import Order
 from tests.harness import LIMIT, Recipe, cross_entropy, drift, mlp, tokens, vectors
 from tests.training.watchers import Diary
 
@@ -187,7 +187,7 @@ def traced_events(run):
 
 def test_a_profile_covers_the_steps_asked_for(overshooting):
     names = traced_events(overshooting.train("profile.steps=[3, 6]"))
-    assert names.count("IteratorGetNextOp::DoCompute") == 4 + 4  # And one validation.
+    assert sum(name.endswith(":AssignSubVariableOp") for name in names) == 4
 
 
 @pytest.mark.parametrize("accum_steps", [1, 3])
@@ -200,14 +200,12 @@ def test_xla_compiles_once_short_last_batch_included(tmp_path, accum_steps):
 
 
 def test_a_slow_source_is_reported(tmp_path, monkeypatch):
-    decoded = Feed._decoded
-
-    def slowly(self, indices, count):
-        count = tf.numpy_function(lambda n: time.sleep(0.3) or n, [count], tf.int32)
-        return decoded(self, indices, tf.ensure_shape(count, ()))
-
-    monkeypatch.setattr(Feed, "_decoded", slowly)
-    run = Recipe(tmp_path, mlp(), *vectors(), "max_steps=30").train()
+    indices = Order.indices
+    monkeypatch.setattr(
+        Order, "indices", lambda *arguments: time.sleep(0.03) or indices(*arguments)
+    )
+    monkeypatch.setattr("gacli.training.feed.MOST_STEPS_PER_BLOCK", 16)
+    run = Recipe(tmp_path, mlp(), *vectors(5000), "global_batch_size=2", "max_steps=200").train()
     assert 0.2 < run.result["input_wait_share"] <= 1
     assert "waited for input" in run.notices
 
