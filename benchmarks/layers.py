@@ -1,8 +1,9 @@
 """What layout-independent dropout and ghost batch norm cost a conv net, against the stock layers.
 
-    python -m benchmarks.layers
+    TF_ENABLE_ONEDNN_OPTS=1 python -m benchmarks.layers
 
-Both sides run in gacli's step, batch 128 as 8 × 16, in alternating rounds.
+Both sides run in gacli's step, batch 128 as 8 × 16, in alternating rounds. They run in this
+process, so it needs the variable that gacli sets for its jobs.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ from gacli.accumulation.random_layers import RandomLayers
 from gacli.config.compose import compose
 from gacli.training.train import build_engine
 
-ROUNDS, STEPS = 15, 10
+ROUNDS, STEPS = 11, 5
 
 
 def normalised_cnn(input_shape, classes):
