@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from gacli.accumulation.forward import Forward
 from gacli.accumulation.micro_batch import MicroBatch
-from gacli.accumulation.objective import Term, weight_penalty
+from gacli.accumulation.objective import Term, overall_loss
 from gacli.compat.compiled import build_compiled
 from gacli.compat.layers import mask_of
 from gacli.config.schema import Config
@@ -73,15 +73,10 @@ def score(
         if pairs is not None:
             np.add.at(confusion, tuple(pairs.numpy()), 1)
 
-    # A loss that reduces by "sum" is reported per step, as in training.
     steps = math.ceil(split.size / (trained.config.global_batch_size or split.size))
-    loss = sum(
-        total / (count if term.averaged else steps)
-        for term, (total, count) in zip(terms, sums, strict=True)
-        if count
-    )
-    loss += float(weight_penalty(model.trainable_weights))
-    return {"loss": float(loss)} | metric_results(goal.metrics), confusion
+    averaged = [term.averaged for term in terms]
+    loss = overall_loss(sums[:, 0], sums[:, 1], averaged, steps, model.trainable_weights)
+    return {"loss": loss} | metric_results(goal.metrics), confusion
 
 
 def first_target(data: Data) -> tf.Tensor:
