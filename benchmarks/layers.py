@@ -1,9 +1,8 @@
 """What layout-independent dropout and ghost batch norm cost a conv net, against the stock layers.
 
-    TF_ENABLE_ONEDNN_OPTS=1 python -m benchmarks.layers
+    python -m benchmarks.layers
 
-Both sides run in gacli's step, batch 128 as 8 × 16, in alternating rounds. They run in this
-process, so it needs the variable that gacli sets for its jobs.
+Both sides run in gacli's step, batch 128 as 8 × 16, in alternating rounds.
 """
 
 import contextlib

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import pytest
 
 os.environ.setdefault("NO_GCE_CHECK", "true")
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # As in a job.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 

@@ -8,7 +8,6 @@ import atexit
 import gc
 import importlib
 import os
-import platform
 import signal
 import sys
 import tempfile
@@ -40,9 +39,6 @@ for _number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
 with suppress(ValueError):
     sys.path.remove("")
 os.environ["KERAS_BACKEND"] = "tensorflow"
-# TensorFlow turns oneDNN on for recent Intel CPUs alone, but its convolutions win on others too.
-if platform.machine() == "x86_64":
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 # Imports make little garbage, and frozen objects stay shared with every child.
 gc.disable()

@@ -10,8 +10,8 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 def keep_freed_memory() -> None:
     """Let the next micro-batch reuse the pages that the last one freed.
 
-    Otherwise every large tensor is mapped and zeroed afresh, which without oneDNN takes 40% of a
-    small conv net's time. Call it after making a distributed iterator, which undoes it.
+    Otherwise every large tensor is mapped and zeroed afresh, which takes 40% of a small conv net's
+    time on a CPU. Call it after making a distributed iterator, which resets the trim threshold.
     """
     tuned_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] != "glibc" or tuned_by_user:
