@@ -52,10 +52,10 @@ class Draws:
     def chance(self, shape: Any, probability: float) -> tf.Tensor:
         return self.bits(shape) < _uint32(min(round(probability * 2**32), 2**32 - 1))
 
-    def uniform(self, shape: Any) -> tf.Tensor:
-        """Strictly between 0 and 1."""
+    def uniform(self, shape: Any, minval: float = 0.0, maxval: float = 1.0) -> tf.Tensor:
         top = tf.bitcast(tf.bitwise.right_shift(self.bits(shape), _uint32(9)), tf.int32)
-        return (tf.cast(top, tf.float32) + 0.5) * 2.0**-23
+        # Strictly between 0 and 1, so that `normal` is finite.
+        return minval + (maxval - minval) * ((tf.cast(top, tf.float32) + 0.5) * 2.0**-23)
 
-    def normal(self, shape: Any) -> tf.Tensor:
-        return math.sqrt(2) * tf.math.erfinv(2 * self.uniform(shape) - 1)
+    def normal(self, shape: Any, mean: float = 0.0, stddev: float = 1.0) -> tf.Tensor:
+        return mean + stddev * math.sqrt(2) * tf.math.erfinv(self.uniform(shape, -1.0, 1.0))

@@ -73,31 +73,16 @@ class RandomLayers:
             kept = tf.cast(stream.chance(shape, 1 - rate), inputs.dtype)
             return inputs * (kept * (1 / (1 - rate)))
 
-        def normal(
-            stock: Callable,
-            shape: Any,
-            mean: float = 0.0,
-            stddev: float = 1.0,
-            dtype: Any = None,
-            seed: Any = None,
-        ) -> tf.Tensor:
-            if id(seed) in self._streams and (stream := draws(seed, shape[0])):
-                return tf.cast(mean + stddev * stream.normal(shape), dtype or "float32")
-            return stock(shape, mean, stddev, dtype, seed)
+        def noise(draw: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+            def handler(stock: Callable, shape: Any, *bounds: float, **options: Any) -> tf.Tensor:
+                seed = options.get("seed")
+                if id(seed) in self._streams and (stream := draws(seed, shape[0])):
+                    dtype, _ = options.pop("dtype", None), options.pop("seed")
+                    return tf.cast(draw(stream, shape, *bounds, **options), dtype or "float32")
+                return stock(shape, *bounds, **options)
 
-        def uniform(
-            stock: Callable,
-            shape: Any,
-            minval: float = 0.0,
-            maxval: float = 1.0,
-            dtype: Any = None,
-            seed: Any = None,
-        ) -> tf.Tensor:
-            if id(seed) in self._streams and (stream := draws(seed, shape[0])):
-                return tf.cast(
-                    minval + (maxval - minval) * stream.uniform(shape), dtype or "float32"
-                )
-            return stock(shape, minval, maxval, dtype, seed)
+            return handler
 
+        normal, uniform = noise(Draws.normal), noise(Draws.uniform)
         with intercepted_random(dropout=dropout, normal=normal, uniform=uniform):
             yield

@@ -1,8 +1,10 @@
-"""The two ways in which replicas meet."""
+"""The ways in which replicas meet."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import keras
 import tensorflow as tf
 
 Nest = TypeVar("Nest")
@@ -21,6 +23,21 @@ def all_sum(values: Nest) -> Nest:
     present = [tf.identity(leaf) for leaf in leaves if leaf is not None]
     sums = iter(context.all_reduce(tf.distribute.ReduceOp.SUM, present, options=_PACKED))
     return tf.nest.pack_sequence_as(values, [None if v is None else next(sums) for v in leaves])
+
+
+@dataclass(frozen=True)
+class Unshared:
+    """Weights that each replica changes by itself, as stock batch norm's statistics are."""
+
+    weights: Sequence[keras.Variable]
+
+    def parts_of_mean(self) -> list[tf.Tensor]:
+        replicas = tf.distribute.get_replica_context().num_replicas_in_sync
+        return [tf.cast(weight, tf.float32) / replicas for weight in self.weights]
+
+    def assign(self, means: Sequence[tf.Tensor]) -> None:
+        for weight, mean in zip(self.weights, means, strict=True):
+            weight.assign(tf.cast(mean, weight.dtype))
 
 
 def when(condition: tf.Tensor, action: Callable[[], Any]) -> None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from gacli.accumulation.micro_batch import MicroBatch, Share
+from gacli.compat.variables import inside_xla
 
 Result = TypeVar("Result")
 
@@ -27,9 +28,9 @@ class Splitter:
 
     def compiled(self, function: Callable[[], Result]) -> Result:
         """Run a closure, as one XLA program under `jit`."""
-        return (
-            tf.function(function, jit_compile=True, autograph=False)() if self.jit else function()
-        )
+        if not self.jit or inside_xla():  # A nested function would only take longer to trace.
+            return function()
+        return tf.function(function, jit_compile=True, autograph=False)()
 
     def whole(self, share: Share, body: Callable[[MicroBatch], Result]) -> Result:
         """Run `body` on a share that is a single, non-empty micro-batch."""

@@ -29,9 +29,9 @@ class Step:
     splitter: Splitter
     accumulator: Accumulator | None
     """The gradient sums of whichever wrapper owns them; None when the batch is not split."""
-    metrics: Sequence[keras.Metric] = ()
-    prepare: Callable[[MicroBatch, bool], Any] = lambda batch, training: batch.x
-    """Makes the model's inputs from a micro-batch."""
+    metrics: Sequence[keras.Metric]
+    prepare: Callable[[MicroBatch, bool], Any]
+    """Makes the model's inputs from a micro-batch, for training or not."""
     statistics: Accumulator = field(init=False)
 
     def __post_init__(self) -> None:
@@ -40,19 +40,16 @@ class Step:
     def __call__(self, share: Share) -> Report:
         """Run on each replica, with that replica's share of the batch."""
         # Each loss term is a mean over the whole step, so its denominator has to come first.
-        with self.on_this_replica():
+        with self._on_this_replica():
             counts = self.splitter.total(share, self._count, self.terms, static=True)
         counts = all_sum(counts)
 
-        with self.on_this_replica():
+        with self._on_this_replica():
             sums = self._sum_over_share(share, counts)
-            drifted = [tf.cast(weight, tf.float32) for weight in self.survey.drifting_weights]
-        (gradients, statistics, loss), drifted = all_sum((sums, drifted))
-        replicas = tf.distribute.get_replica_context().num_replicas_in_sync
+        (gradients, statistics, loss), means = all_sum((sums, self.survey.unshared.parts_of_mean()))
 
         def apply() -> Report:
-            for weight, total in zip(self.survey.drifting_weights, drifted, strict=True):
-                weight.assign(total / replicas)
+            self.survey.unshared.assign(means)
             return self.update(
                 self._unscaled(gradients),
                 loss[0],
@@ -60,7 +57,7 @@ class Step:
                 also=lambda: self.forward.update_moving_statistics(statistics),
             )
 
-        with self.on_this_replica():
+        with self._on_this_replica():
             return self.splitter.compiled(apply)
 
     def _sum_over_share(self, share: Share, counts: tf.Tensor) -> tuple[list, list, tf.Tensor]:
@@ -117,14 +114,14 @@ class Step:
             self._update_metrics(batch, predictions)
             return tf.stack([t.total * t.factor for t in terms] + [t.count for t in terms])
 
-        with self.on_this_replica():
+        with self._on_this_replica():
             return self.splitter.total(share, body, 2 * self.terms)
 
     @property
     def terms(self) -> int:
         return len(self.survey.averaged_terms)
 
-    def on_this_replica(self) -> AbstractContextManager[None]:
+    def _on_this_replica(self) -> AbstractContextManager[None]:
         variables = self.forward.variables + self.update.variables + self.statistics.variables
         variables += [variable for metric in self.metrics for variable in metric.variables]
         variables += self.accumulator.variables if self.accumulator else []

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from gacli.accumulation.forward import Forward
 from gacli.accumulation.micro_batch import MicroBatch
+from gacli.accumulation.replicas import Unshared
 from gacli.compat.layers import added_losses, all_layers, mask_of
 from gacli.compat.variables import as_single_device, swapped
 
@@ -35,10 +36,9 @@ class Survey:
     """None when only a forward pass can tell the predictions' shapes and masks."""
 
     @property
-    def drifting_weights(self) -> list[keras.Variable]:
-        """Weights that replicas change separately, and so must average."""
+    def unshared(self) -> Unshared:
         weights = {id(w): w for layer in self.stateful_layers for w in layer.non_trainable_weights}
-        return [weight for weight in weights.values() if "float" in weight.dtype]
+        return Unshared([weight for weight in weights.values() if "float" in weight.dtype])
 
 
 def survey(forward: Forward, data_spec: tuple) -> Survey:

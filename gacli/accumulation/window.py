@@ -90,14 +90,11 @@ class Window:
         model.compute_metrics(batch.x, batch.y, predictions, batch.sample_weight)
 
     def _close(self) -> None:
-        drifting = self._survey.drifting_weights
-        with self._on_this_replica():
-            local: list[Any] = [
-                sums.read() for sums in (self._counts, self._statistics, *self._gradients)
-            ]
-            local.append([tf.cast(weight, tf.float32) for weight in drifting])
-        (counts, loss), statistics, *by_group, drifted = all_sum(local)
-        replicas = tf.distribute.get_replica_context().num_replicas_in_sync
+        unshared = self._survey.unshared
+        local: list[Any] = [
+            sums.read() for sums in (self._counts, self._statistics, *self._gradients)
+        ]
+        (counts, loss), statistics, *by_group, means = all_sum([*local, unshared.parts_of_mean()])
 
         gradients: list[Any] = [None] * len(self._update.weights)
         for group, sums in zip(self._groups, by_group, strict=True):
@@ -108,8 +105,7 @@ class Window:
                     gradients[place] = part if gradients[place] is None else gradients[place] + part
 
         with self._on_this_replica():
-            for weight, total in zip(drifting, drifted, strict=True):
-                weight.assign(total / replicas)
+            unshared.assign(means)
             self._update(
                 gradients,
                 loss,

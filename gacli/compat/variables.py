@@ -53,6 +53,10 @@ def as_single_device(
         yield
 
 
+def inside_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def as_keras_variable(variable: keras.Variable | tf.Variable) -> keras.Variable:
     """A Keras variable that shares a plain one's storage, so that it can be pointed at a copy."""
     if isinstance(variable, keras.Variable):

@@ -17,7 +17,7 @@ from gacli.strategies.team import Team
 from gacli.training.assembly import Parts
 from gacli.training.compilation import ignores_padding, wants_xla, xla_obstacle
 from gacli.training.feed import Feed
-from gacli.training.order import Order
+from gacli.training.order import ExampleOrder
 from gacli.training.validation import Validation
 from gacli.training.wrapping import make_step, wrap
 
@@ -31,7 +31,7 @@ class Engine:
         train, held_out = parts.data.train, parts.data.validation
         self.steps_per_epoch = plan.steps_per_epoch(train.size, config.dataset.drop_remainder)
         self.total_steps = config.total_steps(self.steps_per_epoch)
-        order = Order(
+        order = ExampleOrder(
             size=train.size,
             plan=plan,
             steps_per_epoch=self.steps_per_epoch,

@@ -11,7 +11,7 @@ from gacli.accumulation.micro_batch import Share
 from gacli.data.source import Split
 from gacli.strategies.team import Team
 from gacli.training.malloc import keep_freed_memory
-from gacli.training.order import Order
+from gacli.training.order import ExampleOrder
 
 # A larger share stays on the host, and goes to the device a micro-batch at a time.
 DEVICE_BUDGET = 64 * 2**20
@@ -38,7 +38,7 @@ class Block(NamedTuple):
 
 
 class Feed:
-    def __init__(self, split: Split, order: Order, team: Team) -> None:
+    def __init__(self, split: Split, order: ExampleOrder, team: Team) -> None:
         self.order, self._team = order, team
 
         def fetch(indices: tf.Tensor) -> tuple:

@@ -30,7 +30,7 @@ def _splitmix(bits: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class ExampleOrder:
     size: int
     plan: BatchPlan
     steps_per_epoch: int

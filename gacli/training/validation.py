@@ -14,7 +14,7 @@ from gacli.config.batch import BatchPlan, ceil_div
 from gacli.data.source import Split
 from gacli.strategies.team import Team
 from gacli.training.feed import Block, Feed
-from gacli.training.order import Order
+from gacli.training.order import ExampleOrder
 from gacli.training.state import metric_results, set_aside
 
 
@@ -22,7 +22,7 @@ class Validation:
     def __init__(self, step: Step, split: Split, plan: BatchPlan, team: Team) -> None:
         self._step, self._strategy = step, team.strategy
         self._steps = plan.steps_per_epoch(split.size)
-        in_turn = Order(size=split.size, plan=plan, steps_per_epoch=self._steps, seed=None)
+        in_turn = ExampleOrder(size=split.size, plan=plan, steps_per_epoch=self._steps, seed=None)
         self._feed = Feed(split, in_turn, team)
         # Empty steps fill the last block, so that every validation starts a new one.
         per_block = self._feed.steps_per_block

@@ -37,13 +37,13 @@ OPTIMIZERS = {
 
 
 def on_layouts(names):
-    """The README's tests give each case two layouts, in rotation, and CI gives it all six."""
+    """The README's tests give each case one layout, in rotation, and CI gives it all six."""
     return [
         pytest.param(
             name,
             layout,
             id=f"{name}-{layout[0]}x{layout[2]}-{layout[1]}",
-            marks=() if (place - turn) % 3 == 0 else pytest.mark.slow,
+            marks=() if (place - turn) % len(LAYOUTS) == 0 else pytest.mark.slow,
         )
         for (turn, name), (place, layout) in itertools.product(enumerate(names), enumerate(LAYOUTS))
     ]

@@ -8,7 +8,7 @@ import tensorflow as tf
 from gacli.compat.compiled import build_compiled, loss_calls, loss_trackers, uncompiled
 from gacli.compat.fit import Calls, fit_calls, watches_batches
 from gacli.compat.layers import added_losses, all_layers, intercepted_random, mask_of
-from gacli.compat.variables import as_single_device
+from gacli.compat.variables import as_single_device, inside_xla
 from tests.harness import mlp, strategy_of
 
 
@@ -30,6 +30,13 @@ def test_a_replica_can_update_its_own_copy_without_the_others(replicas):
     copies = strategy.experimental_local_results(weight.value)
     assert [copy.numpy().item() for copy in copies] == [-place for place in range(replicas)]
     assert [loss.numpy() for loss in losses] == [1] * replicas
+
+
+def test_code_can_tell_that_xla_compiles_it():
+    def in_a_loop():
+        return tf.while_loop(lambda n: n < 0, lambda n: [n + 1 + int(inside_xla())], [-1])[0]
+
+    assert [int(tf.function(in_a_loop, jit_compile=jit)()) for jit in (False, True)] == [0, 1]
 
 
 def test_layers_keep_their_order_which_decides_their_random_streams():

@@ -5,7 +5,7 @@ import pytest
 
 from gacli.config.batch import BatchPlan, plan_batches
 from gacli.errors import UserError
-from gacli.training.order import Order, permutation
+from gacli.training.order import ExampleOrder, permutation
 from tests.harness import configure
 
 
@@ -44,7 +44,7 @@ def test_every_layout_reads_each_epochs_permutation_once_and_in_order():
     for plan in plans(300):
         size, epoch = int(draw(1, 700)), int(draw(3))
         steps = plan.steps_per_epoch(size)
-        order = Order(size=size, plan=plan, steps_per_epoch=steps, seed=7)
+        order = ExampleOrder(size=size, plan=plan, steps_per_epoch=steps, seed=7)
         batches = np.split(
             permutation(size, 7, epoch), range(plan.global_batch_size, size, plan.global_batch_size)
         )

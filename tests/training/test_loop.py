@@ -12,9 +12,9 @@ from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
 from gacli.accumulation.step import Step
 from gacli.errors import UserError
-from gacli.training.order import Order
+from gacli.training.order import ExampleOrder
 from tests.harness import LIMIT, Recipe, cross_entropy, drift, mlp, tokens, vectors
-from tests.training.watchers import Diary
+from tests.training.watchers import Centre, Diary
 
 
 @pytest.fixture
@@ -199,10 +199,19 @@ def test_xla_compiles_once_short_last_batch_included(tmp_path, accum_steps):
     assert names.count("CpuCompiler::RunBackend") == 1
 
 
+def test_xla_compiles_a_users_layer_once_for_each_size(tmp_path):
+    middle = keras.layers.BatchNormalization(), keras.layers.Dropout(0.1), Centre()
+    recipe = Recipe(tmp_path, mlp(*middle), *vectors(), "global_batch_size=23", "epochs=2")
+    ghost = "batch_norm.mode=ghost", "batch_norm.group_size=4"
+    names = traced_events(recipe.train("jit=true", "accum_steps=3", *ghost, "profile.steps=[4, 6]"))
+    assert "CpuExecutable::ExecuteAsyncOnStream" in names
+    assert "CpuCompiler::RunBackend" not in names
+
+
 def test_a_slow_source_is_reported(tmp_path, monkeypatch):
-    indices = Order.indices
+    indices = ExampleOrder.indices
     monkeypatch.setattr(
-        Order, "indices", lambda *arguments: time.sleep(0.03) or indices(*arguments)
+        ExampleOrder, "indices", lambda *arguments: time.sleep(0.03) or indices(*arguments)
     )
     monkeypatch.setattr("gacli.training.feed.MOST_STEPS_PER_BLOCK", 16)
     run = Recipe(tmp_path, mlp(), *vectors(5000), "global_batch_size=2", "max_steps=200").train()

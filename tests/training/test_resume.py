@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from gacli.errors import GacliError, UserError
 from gacli.runs.folder import RunFolder
-from gacli.training.order import Order
+from gacli.training.order import ExampleOrder
 from tests.harness import LIMIT, Recipe, drift, mlp, seeded, vectors
 
 FIXTURES = Path(__file__).parent / "released"
@@ -81,14 +81,14 @@ def test_an_interruption_in_mid_epoch_checkpoints_and_does_not_validate(stopped_
 def test_the_same_layout_resumes_bit_for_bit_and_rereads_nothing(
     recipe, whole, stopped, monkeypatch
 ):
-    indices, fetched = Order.indices, []
+    indices, fetched = ExampleOrder.indices, []
 
     def counting(self, step, replica):
         share = indices(self, step, replica)
         fetched.append(0 if self.seed is None else len(share))
         return share
 
-    monkeypatch.setattr(Order, "indices", counting)
+    monkeypatch.setattr(ExampleOrder, "indices", counting)
     run = recipe.train(folder=stopped)
     assert_same_run(run, whole)
     assert run.result["resumed_from_step"] == 6
