@@ -2,11 +2,11 @@
 # Fine-tune an ImageNet ResNet-18 on an image folder. Needs the hub extra.
 #
 #   python scripts/make_sample_files.py sample_files     480 training and 500 validation images
-#   gacli train experiment=resnet18_images               0.826 validation accuracy
+#   gacli train experiment=resnet18_images                           0.826 validation accuracy
+#   gacli train experiment=resnet18_images model.pretrained=false    0.776, from scratch
 #
-# From scratch, with model.pretrained=false optimizer.learning_rate=1e-3, it reaches 0.784.
-# One run each, on two CPU cores. The rate was the better of two on these validation images:
-# at 1e-3, fine-tuning reaches 0.790.
+# One run each, on two CPU cores. The rate is the better of two for fine-tuning on these
+# validation images. At the other, 1e-3, fine-tuning reaches 0.790 and scratch 0.784.
 defaults:
   - override /dataset: image_folder
   - override /model: hub
