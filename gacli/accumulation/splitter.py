@@ -52,16 +52,19 @@ class Splitter:
         take = share.padded if self.pad or static else share.exact
         device = tf.zeros(()).device
 
-        def iteration(start: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            batch = take(start, self.micro_batch_size)
+        # The loop counts by ones: XLA skips a constant loop whose stride is more than its range.
+        iterations = -(-share.examples // self.micro_batch_size)
+
+        def iteration(done: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            batch = take(done * self.micro_batch_size, self.micro_batch_size)
             with self.placed(device):
                 values = body(batch) if self.pad else self.compiled(lambda: body(batch))
-            return start + self.micro_batch_size, total + values
+            return done + 1, total + values
 
         def loop() -> tf.Tensor:
             with self.placed("CPU:0"):
                 return tf.while_loop(
-                    lambda start, _: start < share.examples,
+                    lambda done, _: done < iterations,
                     iteration,
                     (tf.constant(0), tf.zeros(width)),
                     # By default ten iterations may be in flight, each with its activations.

@@ -5,9 +5,12 @@ import itertools
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, optimizers, regularizers
 from keras.optimizers import schedules
 
+from gacli.accumulation.micro_batch import Share
+from gacli.accumulation.splitter import Splitter
 from tests.harness import LIMIT, Recipe, cross_entropy, drift, mlp, seeded, tokens, vectors
 
 BATCH, STEPS = 23, 8
@@ -172,6 +175,21 @@ def test_under_xla(tmp_path, name, layout):
         Recipe(tmp_path, model, x, y, "jit=true", **arrays), optimizers.Adam(), layout
     )
     assert run.result["jit"] is True
+
+
+def test_xla_runs_a_short_micro_batch_when_the_sizes_are_constants():
+    splitter = Splitter(micro_batch_size=16, jit=True, pad=True)
+
+    @tf.function(autograph=False)
+    def count():
+        zero, data = tf.constant(0), (tf.zeros(16), tf.zeros(16))
+        return splitter.compiled(
+            lambda: splitter.total(
+                Share(data, zero, tf.constant(1), zero, zero), lambda batch: batch.examples[None], 1
+            )
+        )
+
+    assert count().numpy().tolist() == [1]
 
 
 def test_replicas_without_a_wrapper(tmp_path):

@@ -34,7 +34,7 @@ def test_a_replica_can_update_its_own_copy_without_the_others(replicas):
 
 def test_code_can_tell_that_xla_compiles_it():
     def in_a_loop():
-        return tf.while_loop(lambda n: n < 0, lambda n: [n + 1 + int(inside_xla())], [-1])[0]
+        return tf.while_loop(lambda n, _: n < 1, lambda n, _: (n + 1, int(inside_xla())), (0, 9))[1]
 
     assert [int(tf.function(in_a_loop, jit_compile=jit)()) for jit in (False, True)] == [0, 1]
 
