@@ -22,7 +22,7 @@ def run(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
 
     host = read_host()
-    found = call_in_child("gacli.training.doctor:survey")
+    found = call_in_child("gacli.training.checks.doctor:survey")
     show("Versions", versions(found))
     show("Devices", devices(host, found))
     show("Folders", folders(found))
@@ -30,7 +30,7 @@ def run(arguments: list[str]) -> int:
     # A cluster that the environment describes is left alone: only this host is checked.
     accelerator = "gpu" if found["gpus"] else "cpu"
     config = compose(["strategy=mirrored", f"strategy.accelerator={accelerator}"])
-    checks = call_in_child("gacli.training.doctor:exercise", config)
+    checks = call_in_child("gacli.training.checks.doctor:exercise", config)
     show("Checks", [(name, f"{'ok' if ok else 'FAILED'}: {seen}") for name, ok, seen in checks])
 
     if not found["gpus"]:

@@ -37,7 +37,7 @@ def run(arguments: list[str]) -> int:
     changed = read_config(folder.config, options.overrides)
     config = changed.model_copy(update={"task": read_config(folder.config).task})
     config.dataset.check_files()
-    evaluation = call_in_child("gacli.training.evaluate:evaluate", config, model_path)
+    evaluation = call_in_child("gacli.training.after.evaluate:evaluate", config, model_path)
     if options.json:
         print(json.dumps(evaluation.as_json()))
     else:

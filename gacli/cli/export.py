@@ -25,7 +25,7 @@ def run(arguments: list[str]) -> int:
     model_path = saved_model(folder, best=options.best)
     base = options.output or folder.path / "saved_model"
     path, tensors = call_in_child(
-        "gacli.training.export:export", read_config(folder.config), model_path, base
+        "gacli.training.after.export:export", read_config(folder.config), model_path, base
     )
     print(f"Wrote {path}", *(f"  {tensor}" for tensor in tensors), sep="\n")
     return 0

@@ -49,7 +49,7 @@ def run(arguments: list[str]) -> int:
     given = vars(options)
     sampling = {name: given[name] for name in SAMPLING if given[name] is not None}
     count = call_in_child(
-        "gacli.training.predict:predict",
+        "gacli.training.after.predict:predict",
         *(config, model_path, options.input, destination, options.top, sampling),
     )
     if options.output:

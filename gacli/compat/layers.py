@@ -13,8 +13,16 @@ from gacli.compat.variables import swapped
 
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
-    """The model and every layer in it at any depth, in an order that its structure decides."""
+    """The model and every layer in it at any depth. Public `layers` stops at a plain layer."""
     return model._flatten_layers()
+
+
+def sublayers(model: keras.Layer) -> list[keras.Layer]:
+    """The same layers less the model, in the order in which they were added."""
+    found: dict[int, keras.Layer] = {}
+    for child in model._flatten_layers(include_self=False, recursive=False):
+        found |= {id(layer): layer for layer in (child, *sublayers(child))}
+    return list(found.values())
 
 
 def added_losses(model: keras.Layer) -> list[tf.Tensor]:
@@ -24,6 +32,11 @@ def added_losses(model: keras.Layer) -> list[tf.Tensor]:
 
 def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
     return getattr(tensor, "_keras_mask", None)
+
+
+def logits_behind(probabilities: tf.Tensor) -> tf.Tensor | None:
+    """The input of the softmax or sigmoid that made this tensor, if Keras kept it."""
+    return getattr(probabilities, "_keras_logits", None)
 
 
 def call_model(model: keras.Layer, inputs: Any, training: bool | None) -> Any:

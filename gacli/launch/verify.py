@@ -17,11 +17,12 @@ from gacli.launch.job import Job, run_job
 from gacli.launch.process import call_in_child
 from gacli.launch.signals import Stop
 from gacli.runs.drift import LIMIT, Drift, Probed, gradient_drift, weight_drift
-from gacli.runs.events import Event, Notice
+from gacli.runs.events import Event, Notice, Started
 from gacli.runs.folder import RunFolder
 
 # The split that stands in for a layout that is the reference's own.
 DEFAULT_SPLIT = 4
+PROBES = "gacli.training.checks.probe"
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,6 @@ class _Verifier:
 
     def verify(self, config: Config) -> bool:
         own, reference = self._two_layouts(config)
-        self.say(f"Layout:     {own.plan.describe()}")
-        self.say(f"Reference:  {reference.plan.describe()}")
         drift = weight_drift(own.seen, reference.seen)
         self._show(f"Drift after {counted(int(own.seen['steps']), 'step')}", drift)
 
@@ -74,7 +73,7 @@ class _Verifier:
             )
             return True
         culprit = call_in_child(
-            "gacli.training.culprit:find_culprit", reference.config, str(reference.path)
+            "gacli.training.checks.culprit:find_culprit", reference.config, str(reference.path)
         )
         unknown = (
             f"No layer's forward pass mixes examples. Look at '{drift.worst(1)[0][0]}', which "
@@ -116,8 +115,9 @@ class _Verifier:
 
         The weights are trained ones, as a branch that starts at zero hides what is in it.
         """
-        probe = OptimizerConfig.model_validate({"_target_": "gacli.training.probe.GradientProbe"})
+        probe = OptimizerConfig.model_validate({"_target_": f"{PROBES}.GradientProbe"})
         changes = {"optimizer": probe, "schedule": ScheduleConfig(), "callbacks": ()}
+        self.say("That is over the limit, so the gradients are compared too.")
         # A worker on another host cannot read the file, and has the starting weights alone.
         start = None if own.config.strategy.resource_spec else reference.path
         first, second = (
@@ -136,14 +136,14 @@ class _Verifier:
         place = Path(tempfile.mkdtemp(dir=self.scratch))
         folder, path = RunFolder(place / "run"), place / "probe.npz"
         probe = {
-            "_target_": "gacli.training.probe.Probe",
+            "_target_": f"{PROBES}.Probe",
             "steps": config.verify.steps,
             "path": str(path),
             "start_from": start_from and str(start_from),
         }
         callbacks = (*config.callbacks, Target.model_validate(probe))
         job = Job(config.model_copy(update={"callbacks": callbacks}), folder)
-        outcome = run_job(job, on_event=self._pass_on_warning, stop=self.stop)
+        outcome = run_job(job, on_event=self._pass_on, stop=self.stop)
         if self.stop.requested:
             raise _Failed("Stopped before the check was done.", self.stop.exit_code)
         if outcome.status == "failed":
@@ -161,8 +161,10 @@ class _Verifier:
             config.model_copy(update=resolved), plan, result["split_invariant"], path, np.load(path)
         )
 
-    def _pass_on_warning(self, event: Event) -> None:
-        if isinstance(event, Notice) and event.warning:
+    def _pass_on(self, event: Event) -> None:
+        if isinstance(event, Started):
+            self.say(f"Training with {event.sentence}")
+        elif isinstance(event, Notice) and event.warning:
             self.say(event.text)
 
 

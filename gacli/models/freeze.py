@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 import keras
 
-from gacli.compat.sublayers import sublayers
+from gacli.compat.layers import sublayers
 from gacli.errors import UserError, did_you_mean
 
 NAMES_SHOWN = 12

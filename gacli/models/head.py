@@ -5,7 +5,7 @@ import enum
 import numpy as np
 import tensorflow as tf
 
-from gacli.compat.outputs import logits_behind
+from gacli.compat.layers import logits_behind
 
 # Operations that hand on their first input's values.
 TRANSPARENT = {"Identity", "IdentityN", "Cast", "Reshape", "Squeeze", "ExpandDims", "StridedSlice"}

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from gacli.compat.sublayers import sublayers
+from gacli.compat.layers import sublayers
 from gacli.errors import UserError
 from gacli.models.head import Head, last_operation, sums_to_one
 from gacli.models.problem import Problem

@@ -2,7 +2,7 @@
 
 import keras
 
-from gacli.compat.sublayers import sublayers
+from gacli.compat.layers import sublayers
 
 # Others (float64, pure float16, quantised) store their weights differently, and stay as they are.
 FLOAT32_WEIGHTS = {"float32", "mixed_float16", "mixed_bfloat16"}

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from gacli.compat.sublayers import sublayers
+from gacli.compat.layers import sublayers
 from gacli.config.compose import compose
 from gacli.errors import UserError
 from gacli.training.assembly import assemble

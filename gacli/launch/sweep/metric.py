@@ -21,7 +21,7 @@ def check_by_loading(metric: str, config: Config) -> None:
     is_bundled = config.dataset.target.endswith(".open_bundled")
     holds_out = is_bundled or bool(config.dataset.validation_fraction)
     if config.task.metrics or config.task.loss or not holds_out:
-        _check(metric, *call_in_child("gacli.training.reported:reported", config))
+        _check(metric, *call_in_child("gacli.training.checks.reported:reported", config))
 
 
 def _check(metric: str, names: Sequence[str], has_validation: bool) -> None:

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from gacli.config.schema import Config
 from gacli.errors import UserError
-from gacli.training.trained import Trained, open_trained
+from gacli.training.after.trained import Trained, open_trained
 
 INPUT_NAMES = {"images": "images", "text": "tokens", "arrays": "inputs"}
 

@@ -11,8 +11,8 @@ from gacli.config.schema import Config
 from gacli.data.unlabelled import read_inputs
 from gacli.errors import UserError
 from gacli.runs.records import Destination, Record, write_records
-from gacli.training.generate import continuations
-from gacli.training.trained import Trained, open_trained
+from gacli.training.after.generate import continuations
+from gacli.training.after.trained import Trained, open_trained
 
 
 def predict(

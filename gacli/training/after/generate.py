@@ -12,7 +12,7 @@ from gacli.data.text_file import read_entries
 from gacli.data.tokens import ByteTokenizer, encode_prompt
 from gacli.errors import UserError
 from gacli.runs.records import Record
-from gacli.training.trained import Trained
+from gacli.training.after.trained import Trained
 
 
 def continuations(

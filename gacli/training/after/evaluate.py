@@ -18,10 +18,10 @@ from gacli.data.source import Data, Examples, Split
 from gacli.models.head import Head
 from gacli.models.scores import IGNORED_LABEL, labels_for
 from gacli.runs.evaluation import Evaluation
+from gacli.training.after.trained import Trained, open_trained
 from gacli.training.assembly import load_data, sample
 from gacli.training.state import metric_results
 from gacli.training.tasks import Objective, objective
-from gacli.training.trained import Trained, open_trained
 
 
 def evaluate(config: Config, model_path: Path) -> Evaluation:
