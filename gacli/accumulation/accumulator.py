@@ -62,4 +62,6 @@ class Accumulator:
 
     def reset(self) -> None:
         for total in self.variables:
-            total.value.assign(tf.zeros(total.shape), read_value=False)
+            # Zeros of a static shape get folded into constants, twice over, while XLA compiles.
+            shape = tf.raw_ops.VariableShape(input=total.value.handle)
+            total.value.assign(tf.fill(shape, 0.0), read_value=False)
