@@ -1,6 +1,6 @@
 """`model=application`: a network from `keras.applications`, under a new head."""
 
-import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -35,16 +35,13 @@ TRAINED_SIZES = {
 
 def find(name: str) -> tuple[Callable[..., keras.Model], Callable[..., Any]]:
     """The function that builds a network, and the one that prepares its input."""
-    families = {
-        network: family
-        for _, family in inspect.getmembers(keras.applications, inspect.ismodule)
-        for network in dir(family)
-        if network[0].isupper()
-    }
-    if name not in families:
-        suggestion = did_you_mean(name, families) or f" It has {', '.join(families)}."
+    networks = [network for network in dir(keras.applications) if network[0].isupper()]
+    if name not in networks:
+        suggestion = did_you_mean(name, networks) or f" It has {', '.join(networks)}."
         raise UserError(f"model.name: keras.applications has no '{name}'.{suggestion}")
-    return getattr(families[name], name), families[name].preprocess_input
+    make_network = getattr(keras.applications, name)
+    # Not every network is listed in its family's public module: MobileNetV3's are not.
+    return make_network, sys.modules[make_network.__module__].preprocess_input
 
 
 def trained_size(name: str) -> tuple[int, int]:

@@ -9,6 +9,7 @@ import pytest
 
 from gacli.config.models import SCHEMAS
 from gacli.errors import UserError
+from gacli.models.application import find
 from gacli.models.build import build_model
 from gacli.models.freeze import freeze
 from gacli.models.problem import Problem
@@ -118,6 +119,13 @@ def test_freeze_takes_patterns_at_any_depth():
         freeze(model, ["haed"])
     with pytest.raises(UserError, match="no weight left"):
         freeze(model, ["*"])
+
+
+def test_every_application_is_found_with_its_familys_preprocessing():
+    found = {name: find(name)[1] for name in dir(keras.applications) if name[0].isupper()}
+    assert found["MobileNetV3Small"] is keras.applications.mobilenet_v3.preprocess_input
+    assert found["ResNet50"] is keras.applications.resnet.preprocess_input
+    assert found["ResNet50V2"] is keras.applications.resnet_v2.preprocess_input
 
 
 def test_an_application_gets_its_own_weights_and_preprocessing(tmp_path, monkeypatch):

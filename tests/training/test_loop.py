@@ -12,8 +12,20 @@ from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
 from gacli.accumulation.step import Step
 from gacli.errors import UserError
+from gacli.strategies.team import Team
+from gacli.training.agreement import resolve
 from gacli.training.order import ExampleOrder
-from tests.harness import LIMIT, Recipe, cross_entropy, drift, mlp, tokens, vectors
+from tests.harness import (
+    LIMIT,
+    Recipe,
+    configure,
+    cross_entropy,
+    drift,
+    mlp,
+    strategy_of,
+    tokens,
+    vectors,
+)
 from tests.training.watchers import Centre, Diary
 
 
@@ -173,6 +185,26 @@ def test_jit_auto_follows_the_model(tmp_path):
     for middle, jit in (([], True), (convolving, False)):
         run = Recipe(tmp_path, mlp(*middle), *vectors(), "max_steps=1", "jit=auto").train()
         assert (run.result["jit"], "XLA" in run.notices) == (jit, False)
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "capabilities", "chosen"),
+    [
+        ("cpu", [], "float32"),
+        ("tpu", [], "mixed_bfloat16"),
+        ("gpu", [(6, 1)], "float32"),
+        ("gpu", [(9, 0), (7, 5)], "mixed_float16"),
+        ("gpu", [(8, 0)], "mixed_bfloat16"),
+    ],
+)
+def test_precision_auto_suits_the_oldest_device(monkeypatch, accelerator, capabilities, chosen):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: capabilities)
+    monkeypatch.setattr(
+        tf.config.experimental, "get_device_details", lambda device: {"compute_capability": device}
+    )
+    team = Team(strategy=strategy_of(1), accelerator=accelerator, devices=("stand-in",))
+    config = configure(["dataset=fashion_mnist_small", "model=mlp", "precision=auto"])
+    assert resolve(config, team).precision == chosen
 
 
 def traced_events(run):
