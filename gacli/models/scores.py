@@ -18,6 +18,11 @@ def shaped_like(targets: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     return targets[..., 0] if targets.shape.rank > values.shape.rank else targets
 
 
+def lined_up(factor: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """`factor` with trailing axes added, so that it broadcasts over `values` row by row."""
+    return factor[(..., *[None] * (values.shape.rank - factor.shape.rank))]
+
+
 def labels_for(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     return targets[..., 0] if targets.shape.rank == logits.shape.rank else targets
 
@@ -56,7 +61,7 @@ class TargetMean(keras.metrics.Mean):
         for factor in (mask_of(y_pred), sample_weight):
             if factor is not None:
                 factor = tf.cast(factor, tf.float32)
-                weights *= factor[(..., *[None] * (weights.shape.rank - factor.shape.rank))]
+                weights *= lined_up(factor, weights)
         # What does not count may be NaN, which a product would keep.
         self.total.assign_add(tf.reduce_sum(tf.where(weights != 0, values * weights, 0)))
         self.count.assign_add(tf.reduce_sum(weights))

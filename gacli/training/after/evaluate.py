@@ -1,6 +1,5 @@
 """`gacli evaluate`: a run's model scored on its validation data, or on other data."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +12,11 @@ from gacli.accumulation.micro_batch import MicroBatch
 from gacli.accumulation.objective import Term, overall_loss
 from gacli.compat.compiled import build_compiled
 from gacli.compat.layers import mask_of
+from gacli.config.batch import ceil_div
 from gacli.config.schema import Config
 from gacli.data.source import Data, Examples, Split
 from gacli.models.head import Head
-from gacli.models.scores import IGNORED_LABEL, labels_for
+from gacli.models.scores import IGNORED_LABEL, labels_for, lined_up
 from gacli.runs.evaluation import Evaluation
 from gacli.training.after.trained import Trained, open_trained
 from gacli.training.assembly import load_data, sample
@@ -73,7 +73,7 @@ def score(
         if pairs is not None:
             np.add.at(confusion, tuple(pairs.numpy()), 1)
 
-    steps = math.ceil(split.size / (trained.config.global_batch_size or split.size))
+    steps = ceil_div(split.size, trained.config.global_batch_size or split.size)
     averaged = [term.averaged for term in terms]
     loss = overall_loss(sums[:, 0], sums[:, 1], averaged, steps, model.trainable_weights)
     return {"loss": loss} | metric_results(goal.metrics), confusion
@@ -94,5 +94,5 @@ def label_pairs(targets: tf.Tensor, outputs: tf.Tensor, head: Head) -> tf.Tensor
     labels = tf.cast(labels_for(targets, logits), tf.int64)
     counted = labels != IGNORED_LABEL
     if (mask := mask_of(outputs)) is not None:
-        counted &= mask[(..., *[None] * (counted.shape.rank - mask.shape.rank))]
+        counted &= lined_up(mask, counted)
     return tf.stack([labels[counted], tf.argmax(logits, axis=-1)[counted]])

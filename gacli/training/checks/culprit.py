@@ -33,7 +33,6 @@ class _Call:
 
 def find_culprit(config: Config, weights_file: str) -> str | None:
     """Run a few examples together, then as two halves, and describe what first differs."""
-    keras.utils.set_random_seed(config.seed)
     tf.config.experimental.enable_tensor_float_32_execution(False)
     parts = assemble(config)
     model, data = parts.model, parts.data
@@ -103,9 +102,8 @@ def _watch(forward: Forward, batch: MicroBatch) -> tuple[list[_Call], np.ndarray
 def _joins(whole: np.ndarray, first: np.ndarray, last: np.ndarray) -> bool:
     if whole.shape == first.shape:  # No batch axis.
         return _close(whole, first) and _close(whole, last)
-    if whole.shape[1:] == first.shape[1:] == last.shape[1:] and len(whole) == len(first) + len(
-        last
-    ):
+    same_rows = whole.shape[1:] == first.shape[1:] == last.shape[1:]
+    if same_rows and len(whole) == len(first) + len(last):
         return _close(whole, np.concatenate([first, last]))
     return True  # The batch is on another axis; a later layer will tell.
 
