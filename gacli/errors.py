@@ -1,8 +1,5 @@
 """Failures that gacli can explain. Each is shown as its message, without a traceback."""
 
-import difflib
-from collections.abc import Iterable
-
 
 class GacliError(Exception):
     """The run or the check failed. The message gives the cause and the remedy."""
@@ -31,9 +28,3 @@ class OutOfMemory(GacliError):
 
 class WorkerLost(GacliError):
     """Another worker of the cluster died, was cut off or never arrived."""
-
-
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """Return " Did you mean 'x'?" for the closest known word, or "" when none is close."""
-    closest = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean '{closest[0]}'?" if closest else ""

@@ -3,7 +3,8 @@
 import argparse
 from typing import NoReturn
 
-from gacli.errors import UserError, did_you_mean
+from gacli.errors import UserError
+from gacli.phrases import did_you_mean
 
 COMMANDS = {
     "train": "Train a model; with -m, one job per combination of values.",

@@ -10,6 +10,7 @@ from typing import Any
 import gacli
 from gacli.cli import arguments as command_line
 from gacli.config.compose import compose
+from gacli.config.cores import usable_cores
 from gacli.errors import GacliError
 from gacli.launch.nvidia import Host, read_host, why_no_gpu
 from gacli.launch.process import call_in_child
@@ -67,7 +68,7 @@ def devices(host: Host, found: dict[str, Any]) -> list[tuple[str, str]]:
     unknown = "not checked" if found["cuda_build"] else "not used by this build of TensorFlow"
     driver = f"{host.driver}, with {'; '.join(host.gpus)}" if host.driver else "none"
     return [
-        ("CPU cores", str(os.cpu_count())),
+        ("CPU cores", str(usable_cores())),
         ("usable GPUs", "; ".join(found["gpus"]) or "none"),
         ("NVIDIA driver", driver),
         ("CUDA libraries", "; ".join(libraries) or unknown),

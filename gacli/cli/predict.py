@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 from gacli.cli.arguments import parser
-from gacli.config.batch import counted
 from gacli.config.saved import read_config
 from gacli.errors import UserError
 from gacli.launch.process import call_in_child
+from gacli.phrases import counted
 from gacli.runs.finished import saved_model
 from gacli.runs.folder import RunFolder
-from gacli.runs.records import Destination, Format
+from gacli.runs.predictions import Destination, Format
 
 FORMATS: dict[str, Format] = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 SAMPLING = ("max_tokens", "temperature", "seed")

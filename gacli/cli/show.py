@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from gacli.config.batch import counted, plan_batches
+from gacli.config.batch import plan_batches
 from gacli.config.compose import resolve
 from gacli.config.loader import Loader
 from gacli.config.schema import DEFAULT_EPOCHS, Config
@@ -12,6 +12,7 @@ from gacli.config.sources import GROUPS
 from gacli.config.yaml_file import dump_yaml
 from gacli.errors import UserError
 from gacli.launch.layout import expected_replicas, visible_gpus
+from gacli.phrases import counted
 from gacli.runs.claim import outputs_root
 
 if TYPE_CHECKING:

@@ -4,15 +4,11 @@ from dataclasses import dataclass, replace
 
 from gacli.config.schema import Config
 from gacli.errors import UserError
+from gacli.phrases import counted
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
-
-
-def counted(count: int, noun: str) -> str:
-    suffix = "" if count == 1 else "es" if noun.endswith("tch") else "s"
-    return f"{count:,} {noun}{suffix}"
 
 
 @dataclass(frozen=True, kw_only=True)

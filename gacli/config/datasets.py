@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from gacli.config.section import Count, Rate, Section, Target
-from gacli.errors import UserError, did_you_mean
+from gacli.errors import UserError
+from gacli.phrases import did_you_mean
 
 
 def _refuse_urls(path: Any) -> Any:

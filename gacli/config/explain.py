@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 from gacli.config.keys import choices, fields_of
 from gacli.config.schema import TARGETED, Config, schema_of
 from gacli.config.sources import GROUPS
-from gacli.errors import did_you_mean
+from gacli.phrases import did_you_mean
 
 # What other trainers call a key.
 SYNONYMS = {

@@ -32,7 +32,8 @@ from gacli.config.sources import (
     find_file,
     read_mapping,
 )
-from gacli.errors import UserError, did_you_mean
+from gacli.errors import UserError
+from gacli.phrases import did_you_mean
 
 SPLIT_KEYS = {"accum_steps", "micro_batch_size"}
 HYDRAS_FOLDERS = [f"{top}/${{now:%Y-%m-%d}}/${{now:%H-%M-%S}}" for top in ("outputs", "multirun")]

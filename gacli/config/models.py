@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from gacli.config.section import Count, Rate, Section, Target
 from gacli.errors import UserError
@@ -18,6 +18,8 @@ Widths = Annotated[tuple[Count, ...], BeforeValidator(one_or_many)]
 Names = Annotated[tuple[str, ...], BeforeValidator(one_or_many)]
 
 TaskName = Literal["classification", "regression", "language_model"]
+# A target with this label counts in no loss or metric.
+IGNORED_LABEL = -1
 
 
 class ModelConfig(Section):
@@ -121,12 +123,6 @@ class ApplicationConfig(PretrainedConfig):
 class HubConfig(PretrainedConfig):
     preset: str
     """A keras-hub preset, an `hf://owner/name`, or a folder that holds one."""
-
-
-class UserModelConfig(ModelConfig, Target):
-    """A function or class of the user's own. Every other key is one of its arguments."""
-
-    model_config = ConfigDict(extra="allow")
 
 
 class TaskConfig(Section):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gacli.config.cluster import Cluster
+from gacli.config.cluster.members import Cluster
 from gacli.config.saved import read_config, write_config
 from gacli.config.schema import Config
 

@@ -12,7 +12,8 @@ from hydra.errors import HydraException
 from gacli.config.keys import kinds_of, known_keys
 from gacli.config.schema import Config
 from gacli.config.yaml_file import MAX_DEPTH
-from gacli.errors import UserError, did_you_mean
+from gacli.errors import UserError
+from gacli.phrases import did_you_mean
 
 _KEY = re.compile(r"(\+\+|\+|~)?[\w$][\w$./@-]*", re.ASCII)
 _FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle)\(.*\)", re.DOTALL)

@@ -15,17 +15,12 @@ RECIPE = {
 }
 
 
-def flatten(section: Section) -> dict[str, Any]:
-    """Every dotted key, with its value as JSON holds it."""
-    return _dotted(section.model_dump(mode="json"))
-
-
 def recipe(config: Config) -> dict[str, Any]:
     """The keys that decide the weights. Files count by their content, so paths are left out."""
     left_out = {"task.metrics", *_left_out(config)}
     return {
         key: value
-        for key, value in flatten(config).items()
+        for key, value in dotted(config.model_dump(mode="json")).items()
         if key.partition(".")[0] in RECIPE and key not in left_out
     }
 
@@ -38,9 +33,9 @@ def _left_out(section: Section, prefix: str = "") -> Iterator[str]:
             yield from _left_out(inner, f"{prefix}{name}.")
 
 
-def _dotted(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def dotted(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for key, value in keys.items():
         nested = isinstance(value, dict) and value
-        flat.update(_dotted(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
+        flat.update(dotted(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
     return flat

@@ -38,12 +38,6 @@ class StrategyConfig(Section):
             return None
         return tuple(range(self.devices)) if isinstance(self.devices, int) else self.devices
 
-    def check_files(self) -> None:
-        """Read the resource spec, `TF_CONFIG` or Slurm's variables, whichever applies."""
-        from gacli.config.cluster_sources import find_cluster  # It imports this module.
-
-        find_cluster(self)
-
     @model_validator(mode="after")
     def _check_devices(self) -> Self:
         ids = self.device_ids

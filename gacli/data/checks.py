@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gacli.data.source import IGNORED_LABEL, DataInfo
+from gacli.config.models import IGNORED_LABEL
+from gacli.data.source import DataInfo
 from gacli.errors import UserError
 
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from gacli.data.source import DataInfo
-from gacli.errors import UserError, did_you_mean
+from gacli.errors import UserError
+from gacli.phrases import did_you_mean
 
 
 def learn_classes(labels: Iterable[str], saved: DataInfo | None, source: str) -> tuple[str, ...]:

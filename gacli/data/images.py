@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import struct
 import warnings
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import ExifTags, Image, ImageOps
 
+from gacli.config.cores import usable_cores
 from gacli.config.datasets import ImagesConfig
 from gacli.data.source import DataInfo
 from gacli.errors import UserError
@@ -19,7 +19,7 @@ FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "TIFF")
 MAX_PIXELS = 150_000_000
 LARGEST_DEFAULT_SIDE = 224
 # Pillow lets go of the interpreter lock while it decodes and resizes.
-THREADS = min(8, os.cpu_count() or 1)
+THREADS = min(8, usable_cores())
 
 Shape = tuple[int, int, int]
 

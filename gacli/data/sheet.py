@@ -13,7 +13,8 @@ import numpy as np
 import pandas as pd
 
 from gacli.data.lines import MAX_LINE_CHARACTERS, read_lines
-from gacli.errors import UserError, did_you_mean
+from gacli.errors import UserError
+from gacli.phrases import did_you_mean
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 100

@@ -11,8 +11,6 @@ import tensorflow as tf
 # Inputs, targets, and sample weights or None. Inputs and targets may be nested.
 Examples = tuple[Any, Any, Any]
 
-IGNORED_LABEL = -1
-
 
 @dataclass(frozen=True, kw_only=True)
 class Split:

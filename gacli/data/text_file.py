@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gacli.data.lines import read_lines
-from gacli.errors import UserError, did_you_mean
+from gacli.errors import UserError
+from gacli.phrases import did_you_mean
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 

@@ -12,7 +12,8 @@ import tensorflow_datasets as tfds
 
 from gacli.data.holdout import Part, whole
 from gacli.data.splits import digest
-from gacli.errors import UserError, did_you_mean
+from gacli.errors import UserError
+from gacli.phrases import did_you_mean
 
 # Returns the serialised `tf.train.Example` at each index.
 ReadRecords = Callable[[np.ndarray], list[bytes]]

@@ -4,8 +4,8 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 
-from gacli.config.cluster import Cluster
-from gacli.config.cluster_sources import find_peers
+from gacli.config.cluster.find import find_peers
+from gacli.config.cluster.members import Cluster
 from gacli.config.compose import compose
 from gacli.config.order import Order
 from gacli.config.saved import read_config

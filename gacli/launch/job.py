@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import IO
 
-from gacli.config.cluster import Cluster
-from gacli.config.cluster_sources import check_cluster
+from gacli.config.cluster.find import check_cluster
+from gacli.config.cluster.members import Cluster
 from gacli.config.order import Order
 from gacli.config.saved import write_config
 from gacli.config.schema import Config

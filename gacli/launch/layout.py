@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 from gacli.config.batch import plan_batches
-from gacli.config.cluster_sources import check_cluster, find_cluster, find_tpu
+from gacli.config.cluster.find import check_cluster, find_cluster, find_tpu
 from gacli.config.schema import Config
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from gacli import __version__
-from gacli.config.cluster import Cluster
+from gacli.config.cluster.members import Cluster
 from gacli.config.order import Order, config_from_text
 from gacli.errors import GacliError, UserError
 from gacli.launch.child import Ended

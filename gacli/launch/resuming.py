@@ -3,15 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gacli import __version__
-from gacli.config.batch import counted
 from gacli.config.order import Order
 from gacli.config.recipe import recipe
 from gacli.config.saved import read_config
 from gacli.config.schema import Config
 from gacli.errors import UserError
+from gacli.phrases import counted
 from gacli.runs.events import Notice
-from gacli.runs.folder import FORMAT_VERSION, RunFolder
+from gacli.runs.folder import FORMAT_VERSION, RunFolder, refuse_newer_format
 
 LIMITS = ("epochs", "max_steps")
 
@@ -36,11 +35,7 @@ def read_run(folder: RunFolder) -> dict[str, Any]:
             f"Cannot read {folder.result}: {error}. Remove that file to resume from the "
             "checkpoints."
         ) from error
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{folder.path} has format version {version}, and gacli {__version__} reads up to "
-            f"{FORMAT_VERSION}. Upgrade gacli to resume it."
-        )
+    refuse_newer_format(folder.path, version, FORMAT_VERSION)
     return result
 
 

@@ -7,8 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from gacli.config.batch import counted
-from gacli.config.cluster_sources import check_cluster, find_peers
+from gacli.config.cluster.find import check_cluster, find_peers
 from gacli.config.order import Order
 from gacli.config.recipe import recipe
 from gacli.config.saved import read_config
@@ -20,6 +19,7 @@ from gacli.launch.resuming import LIMITS, read_run
 from gacli.launch.signals import Stop, stop_on_signals
 from gacli.launch.terminal import Display, Screen
 from gacli.launch.wording import describe, describe_metrics, resume_command
+from gacli.phrases import counted
 from gacli.runs.claim import new_folder, outputs_root
 from gacli.runs.events import Event, Notice
 from gacli.runs.folder import RunFolder

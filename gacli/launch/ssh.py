@@ -17,7 +17,7 @@ from typing import IO, Any
 from pydantic import TypeAdapter
 
 from gacli import __version__, errors
-from gacli.config.cluster import Cluster, Member
+from gacli.config.cluster.members import Cluster, Member
 from gacli.config.order import Order, config_to_text
 from gacli.launch.child import Crashed, Ended
 from gacli.launch.process import Inbox

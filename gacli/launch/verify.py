@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gacli.config.batch import BatchPlan, counted
+from gacli.config.batch import BatchPlan
 from gacli.config.optimizers import OptimizerConfig
 from gacli.config.schema import AccumulationConfig, Config, ProfileConfig, ScheduleConfig
 from gacli.config.section import Target
@@ -16,6 +16,7 @@ from gacli.errors import GacliError, UserError
 from gacli.launch.job import Job, run_job
 from gacli.launch.process import call_in_child
 from gacli.launch.signals import Stop
+from gacli.phrases import counted
 from gacli.runs.drift import LIMIT, Drift, Probed, gradient_drift, weight_drift
 from gacli.runs.events import Event, Notice, Started
 from gacli.runs.folder import RunFolder

@@ -7,7 +7,8 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import IO
 
-from gacli.config.cluster import Cluster
+from gacli.config.cluster.members import Cluster
+from gacli.config.cores import usable_cores
 from gacli.config.order import Order
 from gacli.errors import UserError
 from gacli.launch.process import Child, Inbox
@@ -45,7 +46,7 @@ def started_workers(
             return
         if cluster.source == "strategy.workers":
             cluster = _on_free_ports(cluster)
-            threads = str(max(1, (os.cpu_count() or 1) // len(cluster.members)))
+            threads = str(max(1, usable_cores() // len(cluster.members)))
             environment = {"TF_NUM_INTRAOP_THREADS": threads, **os.environ, **environment}
         else:
             _check_that_this_is_the_chief(cluster)

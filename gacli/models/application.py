@@ -7,9 +7,10 @@ from typing import Any
 import keras
 
 from gacli.config.models import ApplicationConfig
-from gacli.errors import UserError, did_you_mean
+from gacli.errors import UserError
 from gacli.models.pixels import as_rgb, resized
 from gacli.models.problem import Problem, dropout
+from gacli.phrases import did_you_mean
 
 # The image size that each network was trained at, where that is not 224.
 TRAINED_SIZES = {

@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 import keras
 
 from gacli.compat.layers import sublayers
-from gacli.errors import UserError, did_you_mean
+from gacli.errors import UserError
+from gacli.phrases import did_you_mean
 
 NAMES_SHOWN = 12
 

@@ -6,9 +6,8 @@ import keras
 import tensorflow as tf
 
 from gacli.compat.layers import mask_of
+from gacli.config.models import IGNORED_LABEL
 from gacli.models.head import Head
-
-IGNORED_LABEL = -1
 
 
 def shaped_like(targets: tf.Tensor, values: tf.Tensor) -> tf.Tensor:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from gacli.config.section import Target
-from gacli.errors import GacliError, UserError, did_you_mean
+from gacli.errors import GacliError, UserError
+from gacli.phrases import did_you_mean
 
 PACKAGE = f"{Path(__file__).parents[1]}/"
 

@@ -8,7 +8,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from gacli import __version__
+from gacli.errors import UserError
+
 FORMAT_VERSION = 1
+
+
+def refuse_newer_format(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise UserError(
+            f"{path} has format version {version}, and gacli {__version__} reads up to {newest}. "
+            "Upgrade gacli to open it."
+        )
 
 
 def sync(path: Path) -> None:

@@ -7,9 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gacli import __version__
 from gacli.errors import UserError
-from gacli.runs.folder import RunFolder, replacing
+from gacli.runs.folder import RunFolder, refuse_newer_format, replacing
 
 FORMAT_VERSION = 1
 
@@ -80,11 +79,7 @@ class SweepFolder:
     def read_command(self) -> Command:
         try:
             fields = json.loads(self.command.read_text("utf-8"))
-            if (version := fields.pop("format_version")) > FORMAT_VERSION:
-                raise UserError(
-                    f"{self.path} has format version {version}, and gacli {__version__} reads up "
-                    f"to {FORMAT_VERSION}. Upgrade gacli to resume it."
-                )
+            refuse_newer_format(self.path, fields.pop("format_version"), FORMAT_VERSION)
             return Command(**fields)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(

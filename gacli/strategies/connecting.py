@@ -6,12 +6,12 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from gacli.compat.collectives import start_worker
-from gacli.config.batch import counted
-from gacli.config.cluster import Cluster
-from gacli.config.cluster_sources import find_cluster, find_peers, find_tpu
+from gacli.config.cluster.find import find_cluster, find_peers, find_tpu
+from gacli.config.cluster.members import Cluster
 from gacli.config.schema import Config
 from gacli.config.strategy import StrategyConfig
 from gacli.errors import UserError
+from gacli.phrases import counted
 from gacli.runs.events import Notice
 from gacli.strategies.devices import Devices, choose_devices, set_up_devices
 from gacli.strategies.team import Team

@@ -7,10 +7,10 @@ from typing import Literal
 
 import tensorflow as tf
 
-from gacli.config.batch import counted
-from gacli.config.cluster import Member
+from gacli.config.cluster.members import Member
 from gacli.config.strategy import StrategyConfig
 from gacli.errors import UserError
+from gacli.phrases import counted
 from gacli.runs.events import Notice
 
 MEBIBYTE = 1 << 20

@@ -16,8 +16,8 @@ from gacli.runs.events import Notice
 from gacli.strategies.team import Team
 from gacli.training.assembly import Parts
 from gacli.training.compilation import ignores_padding, wants_xla, xla_obstacle
+from gacli.training.example_order import ExampleOrder
 from gacli.training.feed import Feed
-from gacli.training.order import ExampleOrder
 from gacli.training.validation import Validation
 from gacli.training.wrapping import make_step, wrap
 

@@ -2,16 +2,18 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from gacli.accumulation.micro_batch import Share
+from gacli.config.batch import ceil_div
 from gacli.data.source import Split
 from gacli.strategies.team import Team
+from gacli.training.example_order import ExampleOrder
 from gacli.training.malloc import keep_freed_memory
-from gacli.training.order import ExampleOrder
 
 # A larger share stays on the host, and goes to the device a micro-batch at a time.
 DEVICE_BUDGET = 64 * 2**20
@@ -38,7 +40,10 @@ class Block(NamedTuple):
 
 
 class Feed:
-    def __init__(self, split: Split, order: ExampleOrder, team: Team) -> None:
+    def __init__(
+        self, split: Split, order: ExampleOrder, team: Team, whole_blocks: bool = False
+    ) -> None:
+        """With `whole_blocks`, empty steps fill an epoch's last block, so no block spans two."""
         self.order, self._team = order, team
 
         def fetch(indices: tf.Tensor) -> tuple:
@@ -58,6 +63,11 @@ class Feed:
         self.stays_on_host = share_bytes > DEVICE_BUDGET and order.plan.micro_batches > 1
         most = min(MOST_STEPS_PER_BLOCK, order.total_steps or order.steps_per_epoch)
         self.steps_per_block = max(1, min(BLOCK_BYTES // share_bytes, most))
+        self.blocks_per_epoch = ceil_div(order.steps_per_epoch, self.steps_per_block)
+        if whole_blocks:
+            self.order = replace(
+                order, steps_per_epoch=self.blocks_per_epoch * self.steps_per_block
+            )
 
     def blocks(self, from_step: int = 0) -> Iterator[Any]:
         """A block for each of this worker's replicas at a time, for ever. Seeking reads nothing."""

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 
 from gacli.config.direction import direction_of
 from gacli.config.schema import ValidationConfig
-from gacli.errors import UserError, did_you_mean
+from gacli.errors import UserError
+from gacli.phrases import did_you_mean
 from gacli.training.state import Position
 
 

@@ -2,9 +2,10 @@
 
 import tensorflow as tf
 
-from gacli.config.batch import BatchPlan, counted
+from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
 from gacli.errors import OutOfMemory
+from gacli.phrases import counted
 from gacli.strategies.team import Team
 
 

@@ -16,7 +16,7 @@ from gacli.runs.folder import RunFolder, replacing
 from gacli.training.checkpoints import Checkpoints
 from gacli.training.engine import Engine
 from gacli.training.memory import peak_memory
-from gacli.training.records import Records
+from gacli.training.metrics_log import MetricsLog
 from gacli.training.state import Position
 
 
@@ -27,7 +27,7 @@ class Outputs:
         if not self._active:
             return
         self._checkpoints = Checkpoints(folder.checkpoints, engine.config.checkpoint.keep)
-        self._records = Records(folder, up_to_step=position.step)
+        self._log = MetricsLog(folder, up_to_step=position.step)
         with writing(folder.path):
             write_config(engine.config, folder.config)
             with replacing(folder.data_info) as scratch:
@@ -35,15 +35,15 @@ class Outputs:
 
     def record(self, step: int, fields: dict[str, Any]) -> None:
         if self._active:
-            self._records.add(step, fields)
+            self._log.add(step, fields)
 
     def flush(self) -> None:
         if self._active:
-            self._records.flush()
+            self._log.flush()
 
     def checkpoint(self, step: int, tensors: Callable[[], Mapping[str, Any]]) -> None:
         if self._active:
-            self._records.flush(durably=True)  # A resume cannot make these records again.
+            self._log.flush(durably=True)  # A resume cannot make these records again.
             self._checkpoints.write(step, tensors())
 
     def save_model(self, path: Path) -> None:

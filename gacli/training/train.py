@@ -7,8 +7,9 @@ from typing import Literal
 import keras
 import tensorflow as tf
 
-from gacli.config.batch import counted, plan_batches
+from gacli.config.batch import plan_batches
 from gacli.config.schema import Config
+from gacli.phrases import counted
 from gacli.runs.events import Link, Notice, Started
 from gacli.runs.folder import RunFolder
 from gacli.strategies import connect

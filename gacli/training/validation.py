@@ -1,7 +1,7 @@
 """Scores the weights on every validation example once, on the run's own layout."""
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,11 @@ import tensorflow as tf
 from gacli.accumulation.objective import overall_loss
 from gacli.accumulation.replicas import all_sum
 from gacli.accumulation.step import Step
-from gacli.config.batch import BatchPlan, ceil_div
+from gacli.config.batch import BatchPlan
 from gacli.data.source import Split
 from gacli.strategies.team import Team
+from gacli.training.example_order import ExampleOrder
 from gacli.training.feed import Block, Feed
-from gacli.training.order import ExampleOrder
 from gacli.training.state import metric_results, set_aside
 
 
@@ -23,11 +23,7 @@ class Validation:
         self._step, self._strategy = step, team.strategy
         self._steps = plan.steps_per_epoch(split.size)
         in_turn = ExampleOrder(size=split.size, plan=plan, steps_per_epoch=self._steps, seed=None)
-        self._feed = Feed(split, in_turn, team)
-        # Empty steps fill the last block, so that every validation starts a new one.
-        per_block = self._feed.steps_per_block
-        self._blocks_per_epoch = ceil_div(self._steps, per_block)
-        self._feed.order = replace(in_turn, steps_per_epoch=self._blocks_per_epoch * per_block)
+        self._feed = Feed(split, in_turn, team, whole_blocks=True)
         self._blocks: Iterator[Any] | None = None
         self._score = tf.function(self._score_block, autograph=False)
 
@@ -35,7 +31,8 @@ class Validation:
         step = self._step
         self._blocks = self._blocks or self._feed.blocks()
         with set_aside(step.metrics, self._strategy):
-            sums = [self._score(next(self._blocks)).numpy() for _ in range(self._blocks_per_epoch)]
+            blocks = itertools.islice(self._blocks, self._feed.blocks_per_epoch)
+            sums = [self._score(block).numpy() for block in blocks]
             results = metric_results(step.metrics)
         totals, counts = np.sum(sums, axis=0, dtype=np.float64).reshape(2, -1)
         averaged, weights = step.survey.averaged_terms, step.update.weights

@@ -9,7 +9,7 @@ from typing import Literal, NoReturn
 
 import tensorflow as tf
 
-from gacli.config.cluster import Cluster
+from gacli.config.cluster.members import Cluster
 from gacli.config.order import Order, config_from_text, config_to_text
 from gacli.errors import GacliError, UserError
 from gacli.runs.events import Event, Link, Notice

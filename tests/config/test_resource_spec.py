@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from gacli.config.cluster import Login
-from gacli.config.cluster_sources import find_cluster
+from gacli.config.cluster.find import find_cluster
+from gacli.config.cluster.members import Login
+from gacli.config.cluster.resource_spec import read_resource_spec
 from gacli.config.compose import compose
-from gacli.config.resource_spec import read_resource_spec
 from gacli.config.strategy import StrategyConfig
 from gacli.config.yaml_file import read_yaml
 from gacli.errors import UserError

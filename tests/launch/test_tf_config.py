@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from gacli.config.cluster_sources import find_cluster
+from gacli.config.cluster.find import find_cluster
 from gacli.config.compose import compose
 from gacli.config.order import Order
 from gacli.launch.external import follow

@@ -5,7 +5,7 @@ import pytest
 from gacli.errors import UserError
 from gacli.runs.cells import as_text
 from gacli.runs.evaluation import Evaluation, show
-from gacli.runs.records import Destination, write_records
+from gacli.runs.predictions import Destination, write_records
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t1", "\r1", "-1\n=2"])

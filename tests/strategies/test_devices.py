@@ -5,7 +5,7 @@ import itertools
 import pytest
 import tensorflow as tf
 
-from gacli.config.cluster import Member
+from gacli.config.cluster.members import Member
 from gacli.config.strategy import StrategyConfig
 from gacli.errors import UserError
 from gacli.strategies import devices as devices_module

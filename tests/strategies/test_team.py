@@ -3,7 +3,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
-from gacli.config.cluster import Cluster, Member
+from gacli.config.cluster.members import Cluster, Member
 from gacli.config.compose import compose
 from gacli.launch.process import call_in_child
 from gacli.strategies import connect

@@ -14,7 +14,7 @@ from gacli.accumulation.step import Step
 from gacli.errors import UserError
 from gacli.strategies.team import Team
 from gacli.training.agreement import resolve
-from gacli.training.order import ExampleOrder
+from gacli.training.example_order import ExampleOrder
 from tests.harness import (
     LIMIT,
     Recipe,

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from gacli.errors import GacliError, UserError
 from gacli.runs.folder import RunFolder
-from gacli.training.order import ExampleOrder
+from gacli.training.example_order import ExampleOrder
 from tests.harness import LIMIT, Recipe, drift, mlp, seeded, vectors
 
 FIXTURES = Path(__file__).parent / "released"

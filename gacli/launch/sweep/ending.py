@@ -7,13 +7,13 @@ from pathlib import Path
 
 from rich.table import Table
 
-from gacli.config.batch import counted
 from gacli.config.overrides import key_of, to_shell, value_text
 from gacli.config.sweeps import is_about_the_sweep
 from gacli.errors import GacliError
 from gacli.launch.sweep.plan import Plan, shortened, superseded
 from gacli.launch.sweep.session import Session
 from gacli.launch.terminal import Screen
+from gacli.phrases import counted
 from gacli.runs.claim import writing
 from gacli.runs.folder import replacing
 from gacli.runs.ranking import Goal, Row, over_seeds, rank, write_summary

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from gacli.config.schema import Config
-from gacli.errors import UserError, did_you_mean
+from gacli.errors import UserError
 from gacli.launch.process import call_in_child
+from gacli.phrases import did_you_mean
 
 TASK_METRICS = {"classification": "accuracy", "regression": "mae", "language_model": "perplexity"}
 

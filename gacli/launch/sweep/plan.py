@@ -7,8 +7,9 @@ from pathlib import Path
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from gacli.config.cluster_sources import find_peers
+from gacli.config.cluster.find import find_peers
 from gacli.config.compose import freeze_settings
+from gacli.config.cores import usable_cores
 from gacli.config.direction import direction_of
 from gacli.config.grid import JobComposer, combinations, count_jobs, sweep_overrides
 from gacli.config.loader import SPLIT_KEYS, Loader
@@ -18,7 +19,7 @@ from gacli.config.sweeps import SEARCH_SWEEPER, is_about_the_sweep
 from gacli.errors import UserError
 from gacli.launch.layout import check_batches, check_layout, visible_gpus
 from gacli.launch.sweep.metric import check_by_config
-from gacli.launch.sweep.slots import Slots, usable_cores
+from gacli.launch.sweep.slots import Slots
 from gacli.runs.ranking import Goal
 from gacli.runs.sweep_folder import Command
 

@@ -13,7 +13,6 @@ from hydra.errors import HydraException
 from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext
 
-from gacli.config.batch import counted
 from gacli.config.grid import task_overrides
 from gacli.config.overrides import from_shell, with_absolute_path
 from gacli.config.schema import Config
@@ -28,6 +27,7 @@ from gacli.launch.sweep.plan import Plan, superseded
 from gacli.launch.sweep.session import SECONDS_BETWEEN_LOOKS, Session
 from gacli.launch.sweep.space import Space
 from gacli.launch.wording import resume_command
+from gacli.phrases import counted
 from gacli.runs.claim import claim, new_folder, writing
 from gacli.runs.folder import RunFolder
 from gacli.runs.sweep_folder import SweepFolder

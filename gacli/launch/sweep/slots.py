@@ -1,18 +1,13 @@
 """Sharing one host's cores and GPUs between the jobs that run at once."""
 
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from gacli.config.batch import counted
 from gacli.config.strategy import StrategyConfig
 from gacli.errors import UserError
 from gacli.launch.process import thread_limits
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from gacli.phrases import counted
 
 
 class Slots:

@@ -11,8 +11,9 @@ from gacli.config.grid import combinations, count_jobs, size_of, values_of
 from gacli.config.keys import kinds_of
 from gacli.config.overrides import key_of
 from gacli.config.schema import Config
-from gacli.errors import UserError, did_you_mean
+from gacli.errors import UserError
 from gacli.launch.sweep.plan import Plan
+from gacli.phrases import did_you_mean
 
 if TYPE_CHECKING:
     from optuna import Trial

@@ -11,9 +11,8 @@ import optuna
 from optuna.trial import TrialState
 from sqlalchemy import NullPool
 
-from gacli import __version__
 from gacli.config.sweeps import SearchConfig
-from gacli.errors import UserError
+from gacli.runs.folder import refuse_newer_format
 from gacli.runs.ranking import Goal
 from gacli.runs.sweep_folder import Standing
 
@@ -46,11 +45,8 @@ class Study:
         version = self._study.user_attrs.get("format_version")
         if version is None:
             self._study.set_user_attr("format_version", FORMAT_VERSION)
-        elif version > FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format version {version}, and gacli {__version__} reads up to "
-                f"{FORMAT_VERSION}. Upgrade gacli to resume it."
-            )
+        else:
+            refuse_newer_format(path, version, FORMAT_VERSION)
 
     def count(self) -> int:
         return sum(each.state != TrialState.WAITING for each in self._study.get_trials(False))

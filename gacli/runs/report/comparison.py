@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gacli.config.direction import direction_of
-from gacli.errors import UserError, did_you_mean
+from gacli.errors import UserError
+from gacli.phrases import did_you_mean
 from gacli.runs.ranking import Goal
 from gacli.runs.report.record import Record
 

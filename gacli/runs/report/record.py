@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from gacli.config.recipe import dotted
 from gacli.config.yaml_file import read_text, read_yaml
 from gacli.errors import UserError
 from gacli.runs.folder import RunFolder
@@ -42,7 +43,7 @@ class Record:
         if not self.folder.config.exists():
             return {}
         with _reading(self.folder.config):
-            return dict(_flatten(read_yaml(self.folder.config) or {}))
+            return dotted(read_yaml(self.folder.config) or {})
 
     def value(self, metric: str) -> float | None:
         return self.metrics[metric] if is_number(self.metrics.get(metric)) else None
@@ -71,14 +72,6 @@ def thin(steps: Sequence[float], values: Sequence[float]) -> list[Point]:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict) and value:
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 @contextmanager

@@ -13,10 +13,11 @@ from gacli.accumulation.objective import Term, overall_loss
 from gacli.compat.compiled import build_compiled
 from gacli.compat.layers import mask_of
 from gacli.config.batch import ceil_div
+from gacli.config.models import IGNORED_LABEL
 from gacli.config.schema import Config
 from gacli.data.source import Data, Examples, Split
 from gacli.models.head import Head
-from gacli.models.scores import IGNORED_LABEL, labels_for, lined_up
+from gacli.models.scores import labels_for, lined_up
 from gacli.runs.evaluation import Evaluation
 from gacli.training.after.trained import Trained, open_trained
 from gacli.training.assembly import load_data, sample

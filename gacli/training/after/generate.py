@@ -11,7 +11,7 @@ from gacli.data.source import DataInfo
 from gacli.data.text_file import read_entries
 from gacli.data.tokens import ByteTokenizer, encode_prompt
 from gacli.errors import UserError
-from gacli.runs.records import Record
+from gacli.runs.predictions import Record
 from gacli.training.after.trained import Trained
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from gacli.config.schema import Config
 from gacli.data.unlabelled import read_inputs
 from gacli.errors import UserError
-from gacli.runs.records import Destination, Record, write_records
+from gacli.runs.predictions import Destination, Record, write_records
 from gacli.training.after.generate import continuations
 from gacli.training.after.trained import Trained, open_trained
 

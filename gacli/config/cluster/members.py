@@ -1,4 +1,4 @@
-"""The workers of a run: where they are, and which of them this process is."""
+"""Where the workers are, and which of them this process is."""
 
 import ipaddress
 import re

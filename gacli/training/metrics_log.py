@@ -12,7 +12,7 @@ from gacli.runs.claim import writing
 from gacli.runs.folder import RunFolder, replacing, strict_json
 
 
-class Records:
+class MetricsLog:
     def __init__(self, folder: RunFolder, up_to_step: int) -> None:
         """Drop what a crash left beyond the checkpoint, since those steps will run again."""
         self._folder = folder

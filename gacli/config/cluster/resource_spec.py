@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gacli.config.cluster import (
+from gacli.config.cluster.members import (
     FIRST_PORT,
     LAST_PORT,
     Login,
@@ -13,7 +13,8 @@ from gacli.config.cluster import (
     split_address,
 )
 from gacli.config.yaml_file import read_yaml
-from gacli.errors import UserError, did_you_mean
+from gacli.errors import UserError
+from gacli.phrases import did_you_mean
 
 NODE_KEYS = ("address", "gpus", "cpus", "chief", "ssh_config", "network_bandwidth")
 SSH_KEYS = ("username", "port", "key_file", "python_venv", "shared_envs")

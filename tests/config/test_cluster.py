@@ -3,8 +3,9 @@ import random
 
 import pytest
 
-from gacli.config.cluster import split_address
-from gacli.config.cluster_sources import expand_hostlist, find_cluster, find_tpu
+from gacli.config.cluster.find import find_cluster, find_tpu
+from gacli.config.cluster.members import split_address
+from gacli.config.cluster.slurm import expand_hostlist
 from gacli.config.compose import compose
 from gacli.config.strategy import StrategyConfig
 from gacli.errors import UserError

@@ -1,0 +1,1 @@
+"""The workers of a run, and the ways in which they are described."""
