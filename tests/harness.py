@@ -147,6 +147,17 @@ def plain_keras(model, optimizer, loss, data, batch_size, steps, **compile_optio
     return model.get_weights(), losses
 
 
+def untimed(records):
+    return [{k: v for k, v in one.items() if k != "examples_per_second"} for one in records]
+
+
+def assert_same_run(run, whole):
+    assert [w.tobytes() for w in run.weights] == [w.tobytes() for w in whole.weights]
+    assert untimed(run.records) == untimed(whole.records)
+    for key in ("status", "steps", "examples", "metrics", "best_step", "best_score"):
+        assert run.result[key] == whole.result[key]
+
+
 def cross_entropy():
     return keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
 

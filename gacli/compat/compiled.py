@@ -1,6 +1,6 @@
 """What `compile` attaches to a model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -57,4 +57,21 @@ def uncompiled(model: keras.Model) -> Iterator[None]:
         stack.enter_context(swapped(model, "compiled", False))
         for name in ("optimizer", "loss", "_compile_loss", "_compile_metrics", "_loss_tracker"):
             stack.enter_context(swapped(model, name, None))
+        yield
+
+
+@contextmanager
+def saved_as(compiled: keras.Model, plain: keras.Model) -> Iterator[None]:
+    """Make the files that `compiled` writes and reads those of `plain`, uncompiled."""
+
+    def on_plain(name: str) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with uncompiled(plain):
+                return getattr(type(plain), name)(plain, *args, **kwargs)
+
+        return call
+
+    with ExitStack() as stack:
+        for name in ("save", "save_weights", "load_weights"):
+            stack.enter_context(swapped(compiled, name, on_plain(name)))
         yield

@@ -75,3 +75,14 @@ def variable_key(optimizer: keras.Optimizer) -> Callable[[Any], Hashable]:
 def strategy_of(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
     """The strategy in whose scope the optimizer was made."""
     return optimizer._distribution_strategy
+
+
+def start_average(optimizer: keras.Optimizer, weights: Iterable[keras.Variable]) -> None:
+    """Keras starts a built optimizer's EMA at zero, and `fit` ends by copying it to the weights.
+
+    That would wipe a model whose every step was skipped. The first update ignores the value.
+    """
+    if optimizer.use_ema:
+        for average, weight in zip(optimizer._model_variables_moving_average, weights, strict=True):
+            if average is not None:
+                average.assign(weight)

@@ -117,4 +117,9 @@ def callback(config: Target, index: int) -> keras.callbacks.Callback:
         raise UserError(
             f"callbacks.{index}: {config.target} gave {type(made).__name__}, not a Keras Callback."
         )
+    if isinstance(made, keras.callbacks.BackupAndRestore):
+        raise UserError(
+            f"callbacks.{index}: BackupAndRestore would load other weights than the run's own "
+            "checkpoint. Remove it, and use resume=auto."
+        )
     return made

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from gacli.accumulation.update import Outcome, Report
+from gacli.compat.variables import start_average
 from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
 from gacli.errors import UserError
@@ -41,6 +42,7 @@ class Engine:
         self.feed = Feed(train, order, team)
         self.model = wrap(config, plan, parts, self.total_steps)
         self.step = make_step(config, parts, self.model, self.feed)
+        start_average(self.step.update.optimizer, self.step.update.weights)
         self.validation = held_out and Validation(self.step, held_out, plan, team)
         self._graph: Callable | None = None
         self._blocks: Iterator[Any] | None = None
@@ -114,8 +116,7 @@ class Engine:
     def weights_to_save(self) -> Iterator[None]:
         """Under EMA, put the average in the place of the raw weights for a while."""
         optimizer, weights = self.step.update.optimizer, self.step.update.weights
-        # Before the first update there is no average.
-        if not (optimizer.use_ema and optimizer.iterations.numpy()):
+        if not optimizer.use_ema:
             yield
             return
         raw = [weight.numpy() for weight in weights]

@@ -7,18 +7,18 @@ from typing import Any
 
 import keras
 
-from gacli.accumulation.update import Outcome, Report
-from gacli.compat.fit import Calls, fit_calls, watches_batches
+from gacli.accumulation.update import Report
+from gacli.compat.fit import Calls, fit_calls
 from gacli.config.batch import ceil_div
-from gacli.errors import Diverged
 from gacli.runs.events import Link, Progress, Scored
-from gacli.training.callbacks import callback_state
+from gacli.training.callbacks import UserCallbacks
 from gacli.training.engine import Engine
 from gacli.training.judge import Judge
 from gacli.training.outputs import Outputs
 from gacli.training.pace import Pace
 from gacli.training.profiler import Profiler
 from gacli.training.state import Arrays, Position, Variables, metric_results
+from gacli.training.tally import tally
 
 
 class Interrupted(Exception):
@@ -30,6 +30,7 @@ class Loop:
     engine: Engine
     position: Position
     variables: Variables
+    callbacks: UserCallbacks
     judge: Judge
     outputs: Outputs
     profiler: Profiler
@@ -39,19 +40,18 @@ class Loop:
     pace: Pace = field(init=False)
 
     def __post_init__(self) -> None:
-        self.config, self.callbacks = self.engine.config, self.engine.parts.callbacks
+        self.config = self.engine.config
         self.pace = Pace(self.config.checkpoint.every_seconds)
         self._resumed_from = self.position.step if self.restored else None
-        self._watched = any(map(watches_batches, self.callbacks))
         self._steps_per_call = 1
+        self._step_record: dict[str, Any] = {}
         self._scores: dict[str, float] = {}
         self._last_loss = float("nan")
 
     def run(self) -> None:
-        """Train to the end, or raise `Interrupted` once a checkpoint is written."""
-        if self._is_over:
-            return
+        """Leave the final weights in the model, or checkpoint and raise `Interrupted`."""
         per_epoch = self.engine.steps_per_epoch
+        epochs = ceil_div(self.engine.total_steps, per_epoch)
         hooks = keras.callbacks.LambdaCallback
         before_users = hooks(on_epoch_end=lambda _, logs: logs.update(self._score()))
         # A checkpoint comes after the user's callbacks, so that it holds what they changed.
@@ -65,9 +65,10 @@ class Loop:
             self.engine.model,
             Calls(self._calls, per_epoch),
             self._train,
-            initial_epoch=self.position.step // per_epoch,
-            epochs=ceil_div(self.engine.total_steps, per_epoch),
-            callbacks=[before_users, *self.callbacks, after_users],
+            # With no step left, `fit` still applies the EMA and lets the callbacks end the run.
+            initial_epoch=epochs if self._is_over else self.position.step // per_epoch,
+            epochs=epochs,
+            callbacks=[before_users, *self.callbacks.all, after_users],
         )
 
     def write_result(self, status: str) -> None:
@@ -90,8 +91,7 @@ class Loop:
         return every is not None and self.position.step % every == 0
 
     def _restore_callbacks(self) -> None:
-        for callback, state in zip(self.callbacks, self.position.callbacks, strict=False):
-            vars(callback).update(state)
+        self.callbacks.write(self.position.callbacks, self.restored or {})
 
     def _begin_epoch(self) -> None:
         if self._is_multiple(self.engine.steps_per_epoch):
@@ -119,7 +119,7 @@ class Loop:
                 *self.profiler.edges(step),
             ]
             ends += [(step // every + 1) * every for every in periods if every]
-            steps = 1 if self._watched else min(ends) - step
+            steps = 1 if self.callbacks.watch_batches else min(ends) - step
             yield step % per_epoch, step % per_epoch + steps - 1, steps
             if self._epoch_is_over:
                 return
@@ -139,39 +139,16 @@ class Loop:
         self.link.send(Progress(position.step, self._epoch, self._last_loss, speed))
         if self._is_multiple(self.config.validation.every_steps):
             self._score()
-        return self._running_metrics() if self._watched else {}
+        return self._running_metrics() if self.callbacks.watch_batches else {}
 
     def _count(self, report: Report) -> None:
-        position, outcome = self.position, Outcome(int(report.outcome))
-        if outcome is Outcome.DIVERGED:
-            self.outputs.flush()
-            self.write_result("failed")
-            raise Diverged(
-                f"The loss or gradient is not finite at step {position.step + 1} (loss "
-                f"{report.loss:.4g}, gradient norm {report.gradient_norm:.4g}), and was not "
-                "applied. Lower optimizer.learning_rate, set optimizer.global_clipnorm, or look "
-                "for NaN in the data."
-            )
+        position = self.position
         examples = self.engine.feed.order.examples_in(position.step)
-        position.step += 1
-        position.examples += examples
-        self._step_record: dict[str, Any] = {
-            "epoch": self._epoch,
-            "loss": None if outcome is Outcome.NO_TARGETS else report.loss,
-            "learning_rate": report.learning_rate,
-            "gradient_norm": report.gradient_norm,
-        }
-        if self.config.precision == "mixed_float16":
-            self._step_record["loss_scale"] = report.loss_scale
-        if outcome is Outcome.APPLIED:
-            position.epoch_loss_sum += report.loss * examples
-            position.epoch_examples += examples
+        record = tally(position, report, examples, self.config.precision == "mixed_float16")
+        self._step_record = {"epoch": self._epoch} | record
+        if "skipped" not in record:
             self._last_loss = report.loss
-        else:
-            position.skipped_steps += 1
-            self._step_record["skipped"] = outcome.name.lower()
-            self._step_record["skipped_steps"] = position.skipped_steps
-        if self._is_multiple(self.config.log_every_steps) or outcome is not Outcome.APPLIED:
+        if "skipped" in record or self._is_multiple(self.config.log_every_steps):
             self.outputs.record(position.step, self._step_record)
 
     def _running_metrics(self) -> dict[str, float]:
@@ -191,7 +168,8 @@ class Loop:
             self._scores = scores = self._running_metrics()
             if validates:
                 with self.engine.weights_to_save():
-                    scores |= self.engine.validation() if self.engine.validation else {}
+                    if self.engine.validation:
+                        scores |= self.callbacks.around_validation(self.engine.validation)
                     if self.judge.observe(scores, position):
                         self.outputs.save_model(self.outputs.folder.best_model)
         position.metrics |= scores
@@ -236,9 +214,9 @@ class Loop:
 
     def _checkpoint(self) -> None:
         with self.pace.checkpointing():
-            self.position.callbacks = [callback_state(callback) for callback in self.callbacks]
-            small = self.variables.read_metrics() | {"position": self.position.to_array()}
+            self.position.callbacks, arrays = self.callbacks.read()
+            arrays |= self.variables.read_metrics() | {"position": self.position.to_array()}
             self.outputs.checkpoint(
-                self.position.step, lambda: self.variables.read_weights() | small
+                self.position.step, lambda: self.variables.read_weights() | arrays
             )
             self.write_result("running")

@@ -39,7 +39,7 @@ class Position:
     data: dict[str, str | None] = field(default_factory=dict)
     """Each split's fingerprint."""
     callbacks: list[dict[str, Any]] = field(default_factory=list)
-    """The counters and scores of the user's callbacks."""
+    """The state of the user's callbacks."""
 
     def to_array(self) -> np.ndarray:
         return np.frombuffer(json.dumps(asdict(self)).encode(), np.uint8)
@@ -78,11 +78,8 @@ class Variables:
         return {name: tf.convert_to_tensor(v.value) for name, v in self._mirrored.items()}
 
     def write(self, arrays: Arrays) -> None:
-        saved = {
-            name: a.shape
-            for name, a in arrays.items()
-            if not name.startswith(("metrics/", "position"))
-        }
+        others = ("metrics/", "callbacks/", "position")
+        saved = {name: a.shape for name, a in arrays.items() if not name.startswith(others)}
         if saved != {name: tuple(variable.shape) for name, variable in self._mirrored.items()}:
             raise UserError(
                 "The model or optimizer does not have the weights that the checkpoint holds. "

@@ -19,7 +19,10 @@ from gacli.models.problem import Problem
 from gacli.models.targets import describe, instantiate, resolved
 
 # What a record of metrics.jsonl holds already.
-RESERVED_NAMES = {"step", "epoch", "loss", "learning_rate", "gradient_norm", "epoch_loss"}
+RESERVED_NAMES = {
+    *("step", "epoch", "loss", "epoch_loss", "learning_rate", "gradient_norm"),
+    *("loss_scale", "skipped", "skipped_steps", "examples_per_second"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,15 +7,17 @@ from typing import Literal
 import keras
 import tensorflow as tf
 
+from gacli.compat.compiled import saved_as
 from gacli.config.batch import plan_batches
 from gacli.config.schema import Config
+from gacli.errors import Diverged
 from gacli.phrases import counted
 from gacli.runs.events import Link, Notice, Started
 from gacli.runs.folder import RunFolder
 from gacli.strategies import connect
 from gacli.training import agreement, memory
 from gacli.training.assembly import assemble
-from gacli.training.callbacks import settle_mode
+from gacli.training.callbacks import UserCallbacks
 from gacli.training.checkpoints import Checkpoints, from_chief
 from gacli.training.engine import Engine
 from gacli.training.invariance import layout_warnings
@@ -43,17 +45,22 @@ def train(
         raise memory.model_too_large(config) from error
     loop.write_result("running")
     try:
-        loop.run()
+        # What a callback saves must not depend on the wrapper, which is part of the layout.
+        with saved_as(engine.model, engine.parts.model):
+            loop.run()
     except Interrupted:
         loop.write_result("interrupted")
         return "interrupted"
+    except Diverged:
+        loop.outputs.flush()
+        loop.write_result("failed")
+        raise
     except tf.errors.ResourceExhaustedError as error:
         per_example = engine.step.survey.bytes_per_example
         raise memory.step_too_large(config, engine.plan, per_example) from error
     finally:
         loop.profiler.stop()
-    with engine.weights_to_save():
-        loop.outputs.save_model(folder.model)
+    loop.outputs.save_model(folder.model)
     for text in _closing_notices(loop):
         link.send(Notice(text))
     loop.write_result("finished")
@@ -87,8 +94,6 @@ def _prepare(engine: Engine, folder: RunFolder, link: Link) -> Loop:
     config, team, parts = engine.config, engine.team, engine.parts
     names = ["loss", *metric_results(parts.metrics)]
     judge = Judge(config.validation, names, validates=parts.data.validation is not None)
-    for place, callback in enumerate(parts.callbacks):
-        settle_mode(callback, f"callbacks.{place}")
     traces = folder.tensorboard if team.is_chief else None
     profiler = Profiler(config.profile.steps, engine.total_steps, traces)
 
@@ -102,6 +107,7 @@ def _prepare(engine: Engine, folder: RunFolder, link: Link) -> Loop:
         agreement.check_same_data(position.data, parts.data)
         variables.write(restored)
         notices.append(Notice(f"Resuming from step {position.step:,}."))
+    callbacks = UserCallbacks(parts.callbacks, resuming=bool(restored), is_chief=team.is_chief)
     warnings = layout_warnings(config, parts.model, engine.step.survey, engine.plan.is_split)
     position.split_invariant &= not warnings
 
@@ -114,6 +120,7 @@ def _prepare(engine: Engine, folder: RunFolder, link: Link) -> Loop:
         engine=engine,
         position=position,
         variables=variables,
+        callbacks=callbacks,
         judge=judge,
         outputs=Outputs(folder, engine, position),
         profiler=profiler,

@@ -8,7 +8,7 @@ import tensorflow as tf
 from gacli.compat.compiled import build_compiled, loss_calls, loss_trackers, uncompiled
 from gacli.compat.fit import Calls, fit_calls, watches_batches
 from gacli.compat.layers import added_losses, all_layers, intercepted_random, mask_of
-from gacli.compat.variables import as_single_device, inside_xla
+from gacli.compat.variables import as_single_device, inside_xla, start_average
 from tests.harness import mlp, strategy_of
 
 
@@ -30,6 +30,18 @@ def test_a_replica_can_update_its_own_copy_without_the_others(replicas):
     copies = strategy.experimental_local_results(weight.value)
     assert [copy.numpy().item() for copy in copies] == [-place for place in range(replicas)]
     assert [loss.numpy() for loss in losses] == [1] * replicas
+
+
+def test_the_first_update_ignores_the_average_that_it_starts_from():
+    weight = keras.Variable([3.0])
+    optimizer = keras.optimizers.SGD(1.0, use_ema=True, ema_momentum=0.5)
+    optimizer.build([weight])
+    start_average(optimizer, [weight])
+    optimizer.finalize_variable_values([weight])
+    assert weight.numpy() == 3
+    optimizer.apply([tf.ones(1)], [weight])
+    optimizer.finalize_variable_values([weight])
+    assert weight.numpy() == 2
 
 
 def test_code_can_tell_that_xla_compiles_it():

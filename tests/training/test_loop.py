@@ -1,4 +1,4 @@
-"""Validation, early stopping, callbacks, logging, XLA and profiling."""
+"""Validation, early stopping, logging, XLA and profiling."""
 
 import subprocess
 import sys
@@ -26,22 +26,7 @@ from tests.harness import (
     tokens,
     vectors,
 )
-from tests.training.watchers import Centre, Diary
-
-
-@pytest.fixture
-def overshooting(tmp_path):
-    """w = 1 − 0.8ⁿ passes the validation target of 0.5 nearest at step 3."""
-    head = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
-    ones = np.ones((4, 1), "float32")
-    keys = (
-        "task=regression",
-        "optimizer=sgd",
-        "optimizer.learning_rate=0.1",
-        "global_batch_size=1",
-    )
-    model = keras.Sequential([keras.Input((1,)), head])
-    return Recipe(tmp_path, model, ones, ones, *keys, "epochs=3", x_test=ones, y_test=ones / 2)
+from tests.training.watchers import Centre
 
 
 def best_weight(run):
@@ -94,37 +79,18 @@ def test_settings_that_could_not_apply_are_refused(overshooting, key, message):
         overshooting.train(key)
 
 
+def test_an_average_of_no_updates_is_the_starting_weights(tmp_path):
+    x, y = vectors()
+    keys = ("optimizer.use_ema=true", "precision=mixed_float16", "max_steps=2")
+    recipe = Recipe(tmp_path, mlp(dtype="mixed_float16"), x * 1e6, y, *keys)
+    run = recipe.train()
+    assert run.result["skipped_steps"] == 2
+    assert [w.tobytes() for w in run.weights] == [w.tobytes() for w in recipe.start]
+
+
 def test_early_stopping_without_validation_data_is_refused(tmp_path):
     with pytest.raises(UserError, match="no validation split"):
         Recipe(tmp_path, mlp(), *vectors()).train("validation.patience=2")
-
-
-@pytest.mark.parametrize(
-    ("wrapper", "classes"),
-    [
-        ("model", ("GradientAccumulateModel", "SGD")),
-        ("optimizer", ("Sequential", "GradientAccumulateOptimizer")),
-        ("none", ("Sequential", "SGD")),
-    ],
-)
-def test_a_callback_sees_every_step_and_can_stop_the_run(overshooting, wrapper, classes):
-    diary = "callbacks=[{_target_: tests.training.watchers.Diary, stop_after: 6}]"
-    run = overshooting.train(diary, f"accumulation={wrapper}")
-    batches = [("batch", index, ["loss", "mae"]) for index in range(4)]
-    scores = ["loss", "mae", "val_loss", "val_mae"]
-    assert Diary.entries == [
-        *batches,
-        ("epoch", 0, scores),
-        *batches[:2],
-        ("epoch", 1, scores),
-        classes,
-    ]
-    assert (run.result["status"], run.result["steps"]) == ("finished", 6)
-
-
-def test_a_keras_callback_can_monitor_the_tasks_own_metric(overshooting):
-    stopper = "callbacks=[{_target_: keras.callbacks.EarlyStopping, monitor: val_mae}]"
-    assert overshooting.train(stopper).result["steps"] == 8
 
 
 @pytest.mark.parametrize("jit", ["jit=true", "jit=false"])

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from gacli.errors import GacliError, UserError
 from gacli.runs.folder import RunFolder
 from gacli.training.example_order import ExampleOrder
-from tests.harness import LIMIT, Recipe, drift, mlp, seeded, vectors
+from tests.harness import LIMIT, Recipe, assert_same_run, drift, mlp, seeded, untimed, vectors
 
 FIXTURES = Path(__file__).parent / "released"
 
@@ -59,17 +59,6 @@ def stopped(stopped_once, tmp_path):
 
 def checkpoints(folder):
     return sorted(int(path.name.removeprefix("step-")) for path in folder.checkpoints.iterdir())
-
-
-def untimed(records):
-    return [{k: v for k, v in one.items() if k != "examples_per_second"} for one in records]
-
-
-def assert_same_run(run, whole):
-    assert [w.tobytes() for w in run.weights] == [w.tobytes() for w in whole.weights]
-    assert untimed(run.records) == untimed(whole.records)
-    for key in ("status", "steps", "examples", "metrics", "best_step", "best_score"):
-        assert run.result[key] == whole.result[key]
 
 
 def test_an_interruption_in_mid_epoch_checkpoints_and_does_not_validate(stopped_once):

@@ -29,6 +29,9 @@ class Diary(keras.callbacks.Callback):
         if int(self.model.optimizer.iterations.numpy()) == self.stop_after:
             self.model.stop_training = True
 
+    def on_test_end(self, logs=None):
+        self.entries.append(("test", sorted(logs)))
+
     def on_epoch_end(self, epoch, logs=None):
         self.entries.append(("epoch", epoch, sorted(logs)))
 

@@ -1,0 +1,100 @@
+"""The user's Keras callbacks: what they see, what they write, and how they resume."""
+
+import csv
+import zipfile
+
+import keras
+import pytest
+
+from gacli.errors import UserError
+from gacli.training.callbacks import UserCallbacks
+from tests.harness import assert_same_run
+from tests.training.watchers import Diary
+
+
+def stock(name, **arguments):
+    keys = "".join(f", {key}: {value}" for key, value in arguments.items())
+    return f"{{_target_: keras.callbacks.{name}{keys}}}"
+
+
+def callbacks(*entries):
+    return f"callbacks=[{', '.join(entries)}]"
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "classes"),
+    [
+        ("model", ("GradientAccumulateModel", "SGD")),
+        ("optimizer", ("Sequential", "GradientAccumulateOptimizer")),
+        ("none", ("Sequential", "SGD")),
+    ],
+)
+def test_a_callback_sees_every_step_and_can_stop_the_run(overshooting, wrapper, classes):
+    diary = "callbacks=[{_target_: tests.training.watchers.Diary, stop_after: 6}]"
+    run = overshooting.train(diary, f"accumulation={wrapper}")
+    batches = [("batch", index, ["loss", "mae"]) for index in range(4)]
+    scores = ["loss", "mae", "val_loss", "val_mae"]
+    assert Diary.entries == [
+        *batches,
+        ("test", ["loss", "mae"]),
+        ("epoch", 0, scores),
+        *batches[:2],
+        ("test", ["loss", "mae"]),
+        ("epoch", 1, scores),
+        classes,
+    ]
+    assert (run.result["status"], run.result["steps"]) == ("finished", 6)
+
+
+def test_a_keras_callback_can_monitor_the_tasks_own_metric(overshooting):
+    stopper = "callbacks=[{_target_: keras.callbacks.EarlyStopping, monitor: val_mae}]"
+    assert overshooting.train(stopper).result["steps"] == 8
+
+
+def test_the_best_weights_that_early_stopping_holds_survive_a_resume(overshooting):
+    keys = [callbacks(stock("EarlyStopping", patience=5, restore_best_weights="true"))]
+    whole = overshooting.train(*keys)
+    assert whole.weights[0].item() == pytest.approx(1 - 0.8**4)
+    run = overshooting.train(*keys, folder=overshooting.train(*keys, stop_at=8).folder)
+    assert run.result["resumed_from_step"] == 8
+    assert_same_run(run, whole)
+
+    # As after a kill between the last checkpoint and the saving of the model.
+    run.folder.model.unlink()
+    assert_same_run(overshooting.train(*keys, folder=run.folder), whole)
+
+
+def test_a_csv_logger_goes_on_with_its_file(overshooting, tmp_path):
+    logger = callbacks(stock("CSVLogger", filename=tmp_path / "epochs.csv"))
+    overshooting.train(logger, folder=overshooting.train(logger, stop_at=4).folder)
+    with (tmp_path / "epochs.csv").open() as lines:
+        rows = [(row["epoch"], float(row["val_mae"])) for row in csv.DictReader(lines)]
+    assert rows == [(str(n), pytest.approx(0.5 - 0.8 ** (4 * n + 4))) for n in range(3)]
+
+
+@pytest.mark.parametrize("wrapper", ["model", "optimizer"])
+def test_a_callback_saves_the_plain_model_under_either_wrapper(overshooting, tmp_path, wrapper):
+    whole, weights = tmp_path / "best.keras", tmp_path / "last.weights.h5"
+    savers = callbacks(
+        stock("ModelCheckpoint", filepath=whole, save_best_only="true"),
+        stock("ModelCheckpoint", filepath=weights, save_weights_only="true"),
+    )
+    overshooting.train(savers, f"accumulation={wrapper}")
+    assert b"gacli" not in zipfile.ZipFile(whole).read("config.json")
+    model = keras.saving.load_model(whole)
+    assert model.get_weights()[0].item() == pytest.approx(1 - 0.8**4)
+    model.load_weights(weights)
+    assert model.get_weights()[0].item() == pytest.approx(1 - 0.8**12)
+
+
+def test_a_second_way_to_resume_is_refused(overshooting, tmp_path):
+    with pytest.raises(UserError, match=r"callbacks\.0: BackupAndRestore .* resume=auto"):
+        overshooting.train(callbacks(stock("BackupAndRestore", backup_dir=tmp_path)))
+
+
+def test_only_the_chief_writes_but_all_workers_end_their_calls_alike():
+    given = [keras.callbacks.ModelCheckpoint("never.keras"), keras.callbacks.EarlyStopping()]
+    chief, other = (UserCallbacks(given, resuming=False, is_chief=it) for it in (True, False))
+    assert chief.all == given
+    assert [one in given for one in other.all] == [False, True]
+    assert chief.watch_batches and other.watch_batches
