@@ -1,10 +1,6 @@
 """`dataset=image_folder`: a folder of images per class."""
 
-import os
-import unicodedata
 from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,16 +10,13 @@ from gacli.config.datasets import ImageFolderConfig
 from gacli.data import checks, images
 from gacli.data.classes import learn_classes, note_near_twins, number_labels
 from gacli.data.holdout import VALIDATION_NAMES, Part, divide, whole
+from gacli.data.image_checks import check_images
+from gacli.data.image_files import is_image, portable_name, read_image, visible_entries, walk
 from gacli.data.source import Data, DataInfo, Examples, Request, Split
-from gacli.data.splits import chunks, digest, from_reader
+from gacli.data.splits import digest, from_reader
 from gacli.errors import UserError
 
 TRAIN_NAMES = ("train", "training")
-SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff"}
-SYSTEM_NAMES = {
-    *("__macosx", "icon\r", "thumbs.db", "desktop.ini", "$recycle.bin"),
-    *("system volume information", "lost+found", "@eadir", "__pycache__"),
-}
 
 
 @dataclass(frozen=True)
@@ -76,86 +69,35 @@ def open_image_folder(config: ImageFolderConfig, request: Request) -> Data:
     )
 
 
-def read_image(path: str, shape: images.Shape) -> np.ndarray:
-    try:
-        return images.decode(_read_file(path), shape)
-    except images.BadImage as error:
-        raise UserError(f"Cannot decode '{path}': {error}.") from error
-
-
-def walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Yield the visible files at any depth, following links but not their cycles."""
-    if (real := folder.resolve()) not in ancestors:
-        for entry in _entries(folder):
-            yield from walk(entry, (*ancestors, real)) if entry.is_dir() else [entry]
-
-
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
-
-
-def _name(path: Path) -> str:
-    """macOS stores accents apart from their letters. Order and labels must not depend on that."""
-    return unicodedata.normalize("NFC", path.name)
-
-
-def _entries(folder: Path) -> list[Path]:
-    try:
-        entries = sorted(folder.iterdir(), key=_name)
-    except OSError as error:
-        raise UserError(f"Cannot list '{folder}': {error.strerror}.") from error
-    return [e for e in entries if e.name[0] != "." and e.name.lower() not in SYSTEM_NAMES]
-
-
-def _read_file(path: str) -> bytes:
-    try:
-        if not os.path.isfile(path):  # noqa: PTH113 (Path would intern every name that it sees)
-            raise images.BadImage("it is missing, or a broken link")
-        with open(path, "rb") as file:  # noqa: PTH123
-            return file.read()
-    except OSError as error:
-        raise images.BadImage(str(error.strerror)) from error
-
-
 def _find_splits(root: Path) -> tuple[Path, Path | None, list[str]]:
-    folders = [entry for entry in _entries(root) if entry.is_dir()]
+    folders = [entry for entry in visible_entries(root) if entry.is_dir()]
     with_classes = {
         folder.name.lower(): folder
         for folder in folders
         if folder.name.lower() in TRAIN_NAMES + VALIDATION_NAMES
-        and any(entry.is_dir() and any(map(is_image, walk(entry))) for entry in _entries(folder))
+        and any(map(_holds_images, visible_entries(folder)))
     }
     train, validation = (
         next((with_classes[name] for name in names if name in with_classes), None)
         for names in (TRAIN_NAMES, VALIDATION_NAMES)
     )
-    others = [f for f in folders if f not in (train, validation) and any(map(is_image, walk(f)))]
+    others = [f for f in folders if f not in (train, validation) and _holds_images(f)]
     # Beside `car` and `plane`, `train` is a class.
     if not train or (not validation and {f.name.lower() for f in others} - {*VALIDATION_NAMES}):
         return root, None, []
     return train, validation, [f"The folder '{folder}' is not used." for folder in others]
 
 
+def _holds_images(path: Path) -> bool:
+    return path.is_dir() and any(map(is_image, walk(path)))
+
+
 def _scan(
     folder: Path, config: ImageFolderConfig, request: Request, notices: list[str]
 ) -> Part[Files]:
-    """Decode every image once, so that a corrupt one is named now and not hours into training."""
+    """Check every image, so that a corrupt one is named now and not hours into training."""
     paths, labels = _list_classes(folder, notices)
-    request.announce(f"Checking {len(paths):,} images in '{folder}'.")
-    shapes = np.zeros((len(paths), 3), np.int32)
-    problems: dict[int, str] = {}
-    hashes = np.zeros(len(paths), "S32")
-
-    def check(indices: np.ndarray) -> None:
-        for i in indices:
-            try:
-                content = _read_file(paths[i])
-                shapes[i], hashes[i] = images.inspect(content), digest(labels[i], content)
-            except images.BadImage as error:
-                problems[i] = f"'{paths[i]}': {error}"
-
-    with ThreadPoolExecutor(images.THREADS) as pool:
-        list(pool.map(check, chunks(np.arange(len(paths)), 64)))
+    found, problems = check_images(folder, paths, request.announce)
     if problems:
         listed = [problems[i] for i in sorted(problems)[:10]] + ["…"] * (len(problems) > 10)
         report = f"{len(problems):,} of {len(paths):,} images:\n  " + "\n  ".join(listed)
@@ -164,15 +106,15 @@ def _scan(
             raise UserError(f"Cannot decode {report}\nMend or remove them{remedy}.")
         notices.append(f"Skipping {report}")
     good = [i for i in range(len(paths)) if i not in problems]
-    files = Files([paths[i] for i in good], [labels[i] for i in good], shapes[good])
-    return whole(files, len(good), digest(hashes[good]))
+    files = Files([paths[i] for i in good], [labels[i] for i in good], found["shape"][good])
+    return whole(files, len(good), digest(found["content"][good], "/".join(files.labels)))
 
 
 def _list_classes(folder: Path, notices: list[str]) -> tuple[list[str], list[str]]:
     paths: list[str] = []
     labels: list[str] = []
     ignored: Counter[str] = Counter()
-    for entry in _entries(folder):
+    for entry in visible_entries(folder):
         if not entry.is_dir():
             ignored["outside a class folder"] += is_image(entry)
             continue
@@ -183,7 +125,7 @@ def _list_classes(folder: Path, notices: list[str]) -> tuple[list[str], list[str
                 ignored[f"of type {path.suffix.lower() or 'unknown'}"] += 1
         if len(paths) == len(labels):
             notices.append(f"'{entry}' holds no images, so it is not a class.")
-        labels += [_name(entry)] * (len(paths) - len(labels))
+        labels += [portable_name(entry)] * (len(paths) - len(labels))
     summary = ", ".join(f"{count:,} {kind}" for kind, count in (+ignored).most_common(5))
     if not paths:
         raise UserError(

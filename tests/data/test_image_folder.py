@@ -1,3 +1,4 @@
+import os
 import shutil
 import struct
 import unicodedata
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from gacli.data import image_checks, images
 from gacli.data.unlabelled import read_inputs
 from gacli.errors import UserError
 
@@ -160,6 +162,51 @@ def test_the_fingerprint_follows_pixels_and_labels_but_not_the_place(load, pets,
     (moved / "cat" / "14.png").rename(moved / "dog" / "14.png")
     save(pets / "cat" / "03.png")
     assert len({before, fingerprint(moved), fingerprint(pets)}) == 3
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The contents that are checked. Every file counts as settled."""
+    inspect, seen = images.inspect, []
+    monkeypatch.setattr(images, "inspect", lambda content: seen.append(content) or inspect(content))
+    monkeypatch.setattr(image_checks, "SETTLING_SECONDS", -1)
+    return seen
+
+
+def test_a_later_start_checks_only_what_changed(load, pets, decoded):
+    first = load("image_folder", path=pets).info
+    assert load("image_folder", path=pets).info == first
+    assert len(decoded) == 20
+
+    # The same size, and the same time of writing, as a careless copy would leave it.
+    changed = pets / "cat" / "03.png"
+    before = changed.stat()
+    while changed.stat().st_ctime_ns == before.st_ctime_ns:
+        changed.write_bytes(bytes(before.st_size))
+        os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
+    for _ in range(2):
+        with pytest.raises(UserError, match=r"03\.png"):
+            load("image_folder", path=pets)
+    assert decoded[20:] == [bytes(before.st_size)] * 2
+
+
+def test_a_fresh_file_is_not_taken_on_trust(load, pets, decoded, monkeypatch):
+    monkeypatch.setattr(image_checks, "SETTLING_SECONDS", 3600)
+    for _ in range(2):
+        load("image_folder", path=pets)
+    assert len(decoded) == 40
+
+
+def test_a_damaged_or_unwritable_cache_costs_only_time(load, pets, decoded, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    first = load("image_folder", path=pets).info
+    (memo,) = (tmp_path / "cache").rglob("*.npy")
+    for size in (200, 20, 0):
+        os.truncate(memo, size)
+        assert load("image_folder", path=pets).info == first
+    monkeypatch.setenv("XDG_CACHE_HOME", str(memo))
+    assert load("image_folder", path=pets).info == first
+    assert len(decoded) == 100
 
 
 def test_folders_without_classes_are_explained(load, pets):
