@@ -10,7 +10,7 @@ from gacli.config.schema import Config
 from gacli.errors import UserError
 from gacli.phrases import counted
 from gacli.runs.events import Notice
-from gacli.runs.folder import FORMAT_VERSION, RunFolder, refuse_newer_format
+from gacli.runs.folder import RunFolder
 
 LIMITS = ("epochs", "max_steps")
 
@@ -27,16 +27,7 @@ def read_run(folder: RunFolder) -> dict[str, Any]:
     if not folder.config.is_file():
         state = "has no config.yaml" if folder.path.is_dir() else "is not a folder"
         raise UserError(f"There is no run to resume: {folder.path} {state}.")
-    try:
-        result = folder.read_result()
-        version = int(result.get("format_version", FORMAT_VERSION))
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"Cannot read {folder.result}: {error}. Remove that file to resume from the "
-            "checkpoints."
-        ) from error
-    refuse_newer_format(folder.path, version, FORMAT_VERSION)
-    return result
+    return folder.read_result()
 
 
 def plan_continuation(config: Config, folder: RunFolder) -> Continuation:

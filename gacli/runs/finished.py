@@ -11,6 +11,7 @@ def saved_model(folder: RunFolder, *, best: bool) -> Path:
         jobs = sorted(folder.path.glob("*/config.yaml"))
         example = f", such as '{jobs[0].parent}'" if jobs else ""
         raise UserError(f"'{folder.path}' holds no run. Name the folder of one run{example}.")
+    folder.read_result()  # It refuses a later format, whose other files could be misread.
     path = folder.best_model if best else folder.model
     if path.is_file() and folder.data_info.is_file():
         return path

@@ -70,7 +70,16 @@ class RunFolder:
 
     def read_result(self) -> dict[str, Any]:
         """The fields of `result.json`; none before it is first written."""
-        return json.loads(self.result.read_text("utf-8")) if self.result.exists() else {}
+        try:
+            result = json.loads(self.result.read_text("utf-8")) if self.result.exists() else {}
+            version = int(result.get("format_version", FORMAT_VERSION))
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise UserError(
+                f"Cannot read {self.result}: {error}. Remove that file, and `gacli resume` writes "
+                "it again from the checkpoints."
+            ) from error
+        refuse_newer_format(self.path, version, FORMAT_VERSION)
+        return result
 
     def update_result(self, **fields: Any) -> None:
         result = {"format_version": FORMAT_VERSION} | self.read_result() | fields

@@ -51,8 +51,8 @@ class SweepJob:
     def standing(self) -> Standing:
         try:
             result = self.folder.read_result()
-        except ValueError as error:
-            return Standing("failed", cause=f"Cannot read {self.folder.result}: {error}")
+        except UserError as error:
+            return Standing("failed", cause=str(error))
         status = result.get("status", "pending")
         return Standing(
             "pruned" if status == "finished" and result.get("pruned") else status,

@@ -104,9 +104,12 @@ def test_an_extension_says_what_it_does_to_a_falling_schedule(tiny, finished):
     ("content", "named"),
     [(json.dumps({"format_version": 2}), "format version 2"), ("{", "Remove that file")],
 )
-def test_a_result_that_this_version_cannot_read_is_refused(gacli, finished, content, named):
+@pytest.mark.parametrize("command", ["resume", "evaluate", "export", "report"])
+def test_a_result_that_this_version_cannot_read_is_refused(
+    gacli, finished, command, content, named
+):
     (finished / "result.json").write_text(content)
-    run = gacli("resume", finished)
+    run = gacli(command, finished)
     assert (run.code, named in run.output) == (2, True)
 
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import keras
+import numpy as np
 from keras import layers
 
 
@@ -66,3 +67,15 @@ class WriteLogs(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch, logs=None):
         self.path.write_text(json.dumps({name: float(value) for name, value in logs.items()}))
+
+
+def sums_that_mislead():
+    ones = np.ones((3, 1), "float32")
+    x = {"left": ones, "right": ones}
+    return {"train": (x, ones), "validation": (x, 0.4 * ones)}
+
+
+def two_inputs():
+    inputs = {name: keras.Input((1,), name=name) for name in ("left", "right")}
+    joined = layers.Concatenate()(list(inputs.values()))
+    return keras.Model(inputs, layers.Dense(1, use_bias=False, kernel_initializer="zeros")(joined))

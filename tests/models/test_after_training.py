@@ -24,6 +24,14 @@ def train(folder, *overrides):
     return folder / "run"
 
 
+def served(gacli, run, *options, **inputs):
+    """What the run's first export answers."""
+    exported = gacli("export", run, "-o", "served", *options)
+    assert exported.code == 0, exported.output
+    saved = tf.saved_model.load("served/1")
+    return saved.signatures["serving_default"](**inputs)
+
+
 def run_figures(run):
     metrics = json.loads((run / "result.json").read_text())["metrics"]
     return {name: value for name, value in metrics.items() if name.startswith("val_")}
@@ -142,6 +150,20 @@ def test_a_users_model_loss_metric_and_callback_work_to_the_end(gacli, tmp_path,
     monkeypatch.chdir(run)  # away from my_models.py
     found = json.loads(gacli("evaluate", ".", "--json").output)
     assert found["metrics"] == pytest.approx(figures, rel=1e-5)
+    top2 = np.argsort(served(gacli, ".", inputs=x[19:])["logits"])[:, 1:]
+    assert (top2 == y[19:, None]).any(axis=1).mean() == pytest.approx(figures["val_top2"])
+
+
+def test_the_best_model_of_several_inputs_is_scored_and_exported(gacli, tmp_path):
+    shutil.copy(Path(__file__).with_name("my_models.py"), tmp_path)
+    own = ["dataset._target_=my_models.sums_that_mislead", "model._target_=my_models.two_inputs"]
+    fit = ["task=regression", "optimizer=sgd", "optimizer.learning_rate=0.1", "epochs=3"]
+    run = train(tmp_path, *own, *fit)
+    # Each step takes the sum of the two weights 40% of the way to 1, and validation wants 0.4.
+    found = json.loads(gacli("evaluate", run, "--best", "--json").output)["metrics"]
+    assert (found["val_mae"], run_figures(run)["val_mae"]) == pytest.approx((0, 0.384), abs=1e-6)
+    outputs = served(gacli, run, "--best", left=tf.ones((1, 1)), right=tf.fill((1, 1), 3.0))
+    assert outputs["predictions"].numpy().item() == pytest.approx(0.2 + 0.2 * 3)
 
 
 def test_a_table_is_predicted_in_the_targets_own_units(gacli, tmp_path):
@@ -157,18 +179,21 @@ def test_a_table_is_predicted_in_the_targets_own_units(gacli, tmp_path):
     found = [float(row["prediction"]) for row in csv.DictReader(io.StringIO(output))]
     assert found == pytest.approx([80_000, 50_000], rel=0.01)
 
-    assert gacli("export", run, "-o", "served").code == 0
-    saved = tf.saved_model.load("served/1")
     inputs = {"size_m": tf.constant([30, 50], tf.float64), "town": tf.constant(["b", "a"])}
-    served = saved.signatures["serving_default"](**inputs)["predictions"]
-    np.testing.assert_allclose(served[:, 0], found, rtol=1e-6)
+    np.testing.assert_allclose(served(gacli, run, **inputs)["predictions"][:, 0], found, rtol=1e-6)
 
 
-def test_a_language_model_continues_prompts(gacli, tmp_path):
-    Path("text.txt").write_text("one, two.\nred or blué?\n" * 20, "utf-8")
+@pytest.fixture(scope="module")
+def language_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("text")
+    (folder / "text.txt").write_text("one, two.\nred or blué?\n" * 20, "utf-8")
     text = ["dataset=text", "dataset.path=text.txt", "dataset.sequence_length=16"]
     model = ["model=transformer", "model.layers=1", "model.width=32", "task=language_model"]
-    run = train(tmp_path, *text, *model, "optimizer.learning_rate=0.01", "max_steps=60")
+    return train(folder, *text, *model, "optimizer.learning_rate=0.01", "max_steps=60")
+
+
+def test_a_language_model_continues_prompts(gacli, language_model):
+    run = language_model
     assert gacli("predict", run, "red").output == "red or blué?\n"
     Path("prompts.txt").write_text("on\r\nred o\r\n", "utf-16")
     output = gacli("predict", run, "prompts.txt", "--max-tokens=4", "--format=jsonl").output
@@ -179,3 +204,19 @@ def test_a_language_model_continues_prompts(gacli, tmp_path):
     found = json.loads(gacli("evaluate", run, "--json").output)["metrics"]
     assert found == pytest.approx(run_figures(run), rel=1e-4)
     assert found["val_perplexity"] == pytest.approx(np.exp(found["val_loss"]), rel=1e-5)
+
+
+def test_sampling_follows_the_seed_and_the_temperature(gacli, language_model):
+    def sampled(*options):
+        return gacli("predict", language_model, "red", "--max-tokens=12", *options).output
+
+    assert sampled("--temperature=0.01") == "red or blué?\n"
+    hot = [sampled("--temperature=50", f"--seed={seed}") for seed in (1, 1, 2)]
+    assert hot[0] == hot[1] != hot[2]
+
+
+def test_an_exported_language_model_gives_the_saved_models_logits(gacli, language_model):
+    tokens = np.random.default_rng(0).integers(1, 200, (3, 16), "int32")
+    expected = keras.saving.load_model(language_model / "model.keras")(tokens)
+    found = served(gacli, language_model, tokens=tokens)["logits"]
+    np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -27,8 +27,7 @@ class Record:
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        with _reading(folder.result):
-            self.result = dict(folder.read_result())
+        self.result = folder.read_result()
         status = str(self.result.get("status", "pending"))
         self.status = "pruned" if status == "finished" and self.result.get("pruned") else status
         self.metrics: Mapping[str, Any] = self.result.get("metrics") or {}
