@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from dataclasses import dataclass
@@ -24,6 +25,11 @@ def pytest_collection_finish():
         tf.config.set_logical_device_configuration(
             cpu, [tf.config.LogicalDeviceConfiguration()] * 3
         )
+
+
+def pytest_runtest_teardown():
+    """Collecting TensorFlow's dead graphs would take a third of the time, so they are kept."""
+    gc.freeze()
 
 
 @dataclass
