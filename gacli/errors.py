@@ -22,9 +22,14 @@ class OutOfMemory(GacliError):
 
     def __init__(self, message: str, finer_accum_steps: int | None = None) -> None:
         super().__init__(message)
-        # The next split to try; None when no finer split would help.
+        # The next split for `accum_steps=auto` to try; None when it is off, or no split would help.
         self.finer_accum_steps = finer_accum_steps
 
 
 class WorkerLost(GacliError):
     """Another worker of the cluster died, was cut off or never arrived."""
+
+    def __init__(self, message: str, ended: bool = False) -> None:
+        super().__init__(message)
+        # Whether its process is known to have ended, rather than to be out of reach.
+        self.ended = ended

@@ -22,6 +22,8 @@ class Order:
     """The replica count and devices on which an earlier run found that split."""
     cluster: Cluster | None = None
     """Set when there are several workers."""
+    join_seconds: float | None = None
+    """A shorter wait for them than `strategy.join_timeout_seconds`."""
     overrides: tuple[str, ...] | None = None
     """For a worker that resumes: take the chief's config, with these. `config` only connects."""
     called_off: tuple[int, str] | None = None

@@ -26,6 +26,10 @@ class Crashed(GacliError):
     """The process was killed, or raised an error that gacli cannot explain."""
 
 
+class Killed(Crashed):
+    """By SIGKILL, which is also how a host runs out of memory."""
+
+
 @dataclass(frozen=True)
 class Ended:
     value: Any = None

@@ -43,11 +43,10 @@ def follow(order: Order, on_event: Callable[[Event], None], stop: Stop) -> Outco
 
 def call_off(config: Config, cluster: Cluster, outcome: Outcome, stop: Stop) -> None:
     """As the chief, tell the waiting workers that there is nothing to train, and why."""
-    seconds = min(config.strategy.join_timeout_seconds, CALL_OFF_SECONDS)
-    strategy = config.strategy.model_copy(update={"join_timeout_seconds": seconds})
     order = Order(
-        config=config.model_copy(update={"strategy": strategy}),
+        config=config,
         cluster=cluster,
+        join_seconds=CALL_OFF_SECONDS,
         called_off=(outcome.exit_code, outcome.cause or "The run has already finished."),
     )
     with tempfile.TemporaryFile() as log:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import IO
 
-from gacli.config.cluster.find import check_cluster
+from gacli.config.cluster.find import find_several
 from gacli.config.cluster.members import Cluster
 from gacli.config.order import Order
 from gacli.config.saved import write_config
@@ -111,7 +111,7 @@ def _train(
 
 
 def _cluster(config: Config) -> Cluster | None:
-    cluster = check_cluster(config)
+    cluster = find_several(config.strategy)
     if cluster and cluster.index:
         raise UserError(
             f"{cluster.source} makes this process {cluster.name(cluster.index)}, and only a "

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 from gacli.config.batch import plan_batches
-from gacli.config.cluster.find import check_cluster, find_cluster, find_tpu
+from gacli.config.cluster.find import find_cluster, find_tpu
 from gacli.config.schema import Config
 
 
@@ -46,7 +46,6 @@ def expected_replicas(config: Config, gpus: int | None) -> int | None:
 
 def check_layout(config: Config, gpus: int | None) -> None:
     """Refuse a cluster or batch sizes that cannot work, without waiting for TensorFlow."""
-    check_cluster(config)
     check_batches(config, expected_replicas(config, gpus))
 
 

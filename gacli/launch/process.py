@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from gacli.errors import GacliError
 from gacli.launch import child
-from gacli.launch.child import Crashed, Ended
+from gacli.launch.child import Crashed, Ended, Killed
 
 _context = multiprocessing.get_context("forkserver")
 # Starting a process polls all the others, and two threads that poll one lose its exit code.
@@ -115,16 +115,16 @@ class Child:
             multiprocessing.connection.wait([self._process.sentinel])
         with _polling:
             self._process.join()
-        return ended or Ended(error=Crashed(describe_exit(self._process.exitcode or 0)))
+        return ended or Ended(error=_crash(self._process.exitcode or 0))
 
 
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"The process ended with exit code {code}."
-    cause = f"The process was killed by {signal.Signals(-code).name}."
-    if -code == signal.SIGKILL:
-        cause += " The system does this when the host runs out of memory."
-    return cause
+def _crash(exit_code: int) -> Crashed:
+    if exit_code >= 0:
+        return Crashed(f"The process ended with exit code {exit_code}.")
+    cause = f"The process was killed by {signal.Signals(-exit_code).name}."
+    if -exit_code == signal.SIGKILL:
+        return Killed(f"{cause} The system does this when the host runs out of memory.")
+    return Crashed(cause)
 
 
 def tail(log: IO[bytes], lines: int = 30) -> str:

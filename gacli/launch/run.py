@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from gacli.config.cluster.find import check_cluster, find_peers
+from gacli.config.cluster.find import find_peers
 from gacli.config.order import Order
 from gacli.config.recipe import recipe
 from gacli.config.saved import read_config
@@ -27,7 +27,6 @@ from gacli.runs.folder import RunFolder
 
 def run_in_terminal(config: Config) -> int:
     """All of a single `gacli train`. Returns the exit code."""
-    check_cluster(config)
     peers = find_peers(config.strategy)
     if peers and peers.index:
         return _as_follower(Order(config=config, cluster=peers))

@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 from gacli import __version__, errors
 from gacli.config.cluster.members import Cluster, Member
 from gacli.config.order import Order, config_to_text
-from gacli.launch.child import Crashed, Ended
+from gacli.launch.child import Crashed, Ended, Killed
 from gacli.launch.process import Inbox
 
 ENDED_MARK = "\x1egacli-ended "
@@ -146,5 +146,5 @@ def _read_ending(fields: dict[str, Any]) -> Ended:
         return Ended(value=fields["value"])
     if fields["kind"] == "OutOfMemory":
         return Ended(error=errors.OutOfMemory(fields["message"], fields["finer_accum_steps"]))
-    kinds = {kind.__name__: kind for kind in (Crashed, errors.UserError, errors.WorkerLost)}
+    kinds = {kind.__name__: kind for kind in (Crashed, Killed, errors.UserError, errors.WorkerLost)}
     return Ended(error=kinds.get(fields["kind"], errors.GacliError)(fields["message"]))

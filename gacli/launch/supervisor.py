@@ -9,7 +9,7 @@ from typing import IO, Any, Literal, Self
 
 from gacli.config.order import Order
 from gacli.errors import GacliError, OutOfMemory, WorkerLost
-from gacli.launch.child import STOP, Crashed, Ended, PruneQuestion
+from gacli.launch.child import STOP, Crashed, Ended, Killed, PruneQuestion
 from gacli.launch.process import Child, Inbox
 from gacli.launch.signals import Stop
 from gacli.launch.workers import Worker, started_workers
@@ -30,10 +30,13 @@ class Outcome:
     """Whether a training process was started."""
     trained: bool = False
     """Whether one passed every check, and reached its first step."""
+    out_of_memory: bool = False
+    """Whether it ran out, or was killed as a process that does."""
 
     @classmethod
     def refused(cls, error: GacliError) -> Self:
-        return cls("failed", error.exit_code, str(error))
+        out_of_memory = isinstance(error, OutOfMemory | Killed)
+        return cls("failed", error.exit_code, str(error), out_of_memory=out_of_memory)
 
 
 @dataclass(kw_only=True)
@@ -47,6 +50,8 @@ class Supervisor:
     """Descriptors of locks, which the training processes hold too."""
     started: bool = field(default=False, init=False)
     """Whether any attempt has passed every check."""
+    _split_on_trial: int | None = field(default=None, init=False)
+    """That of the last attempt, if it started."""
     _waiting: list[Notice] = field(default_factory=list, init=False)
     _said: set[Notice] = field(default_factory=set, init=False)
 
@@ -55,21 +60,43 @@ class Supervisor:
         self._waiting = list(notices)
         restarts = 0
         while not self.stop.requested:
-            ended = self.attempt(order)
+            ended = self._attempt_and_rejoin(order)
             error, allowed = ended.error, order.config.max_restarts
-            finer = error.finer_accum_steps if isinstance(error, OutOfMemory) else None
-            if finer and order.config.accum_steps == "auto":
+            if isinstance(error, OutOfMemory) and (finer := error.finer_accum_steps):
                 order = replace(order, accum_steps=finer, fitted_on=None)
                 self.on_event(Notice(f"Out of memory; trying accum_steps={finer}."))
             elif isinstance(error, Crashed | WorkerLost) and restarts < allowed:
                 restarts += 1
                 text = f"{error} Restarting from the last checkpoint ({restarts} of {allowed})."
                 self.on_event(Notice(text, warning=True))
-                if order.cluster and order.cluster.source != "strategy.workers":
-                    self._wait_for_old_workers_to_go()
             else:
                 return ended
+            if order.cluster and order.cluster.source != "strategy.workers":
+                self._wait_for_old_workers_to_go()
         return INTERRUPTED
+
+    def _attempt_and_rejoin(self, order: Order) -> Ended:
+        """A peer with a command of its own cannot say that it left to try a finer split.
+
+        So wait a while for one that has ended, once for each split.
+        """
+        ended = self.attempt(order)
+        waited_at: set[int | None] = {None}
+        while (
+            isinstance(lost := ended.error, WorkerLost)
+            and lost.ended
+            and order.cluster
+            and order.cluster.is_external
+            and self._split_on_trial not in waited_at
+        ):
+            waited_at.add(self._split_on_trial)
+            seconds = order.config.strategy.peer_timeout_seconds
+            self.on_event(Notice(f"{lost} Waiting {seconds:g} s, in case it ran out of memory."))
+            self._wait_for_old_workers_to_go()
+            again = self.attempt(replace(order, join_seconds=seconds))
+            if self._split_on_trial or not isinstance(again.error, WorkerLost):
+                ended = again
+        return ended
 
     def outcome(self, ended: Ended) -> Outcome:
         if ended.error:
@@ -86,6 +113,7 @@ class Supervisor:
 
     def attempt(self, order: Order) -> Ended:
         inbox: Inbox = queue.SimpleQueue()
+        self._split_on_trial = None
         try:
             with started_workers(
                 order, inbox=inbox, log=self.log, environment=self.environment, held=self.held
@@ -134,7 +162,7 @@ class Supervisor:
             self._said.add(event)
         self.on_event(event)
         if isinstance(event, Started):
-            self.started = True
+            self.started, self._split_on_trial = True, event.split_on_trial
             while self._waiting:
                 self.on_event(self._waiting.pop(0))
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from gacli.config.optimizers import OptimizerConfig
 from gacli.config.schema import AccumulationConfig, Config, ProfileConfig, ScheduleConfig
 from gacli.config.section import Target
 from gacli.config.strategy import StrategyConfig
-from gacli.errors import GacliError, UserError
+from gacli.errors import GacliError, OutOfMemory, UserError
 from gacli.launch.job import Job, run_job
 from gacli.launch.process import call_in_child
 from gacli.launch.signals import Stop
@@ -95,11 +96,8 @@ class _Verifier:
             split = min(DEFAULT_SPLIT, whole.plan.groups_per_share)
             self.say(f"This layout is the reference, so it is checked against accum_steps={split}.")
             return self._run(_on_one_device(whole.config, split)), whole
-        try:
+        with suppress(OutOfMemory):
             return own, self._run(_on_one_device(own.config, 1))
-        except _Failed as error:
-            if "memory" not in str(error):
-                raise
         one = BatchPlan(
             global_batch_size=own.plan.global_batch_size,
             replicas=1,
@@ -149,7 +147,8 @@ class _Verifier:
             raise _Failed("Stopped before the check was done.", self.stop.exit_code)
         if outcome.status == "failed":
             # The log that the cause points to goes with the scratch folder.
-            raise _Failed(str(outcome.cause).partition("\nThe details")[0], outcome.exit_code)
+            cause = str(outcome.cause).partition("\nThe details")[0]
+            raise OutOfMemory(cause) if outcome.out_of_memory else _Failed(cause, outcome.exit_code)
         result = folder.read_result()
         sizes = {key: result[key] for key in ("global_batch_size", "replicas", "accum_steps")}
         plan = BatchPlan(**sizes, group_size=config.examples_per_group)

@@ -19,6 +19,8 @@ class Started:
     """The batch arithmetic."""
     step: int
     total_steps: int
+    split_on_trial: int | None = None
+    """The value that `accum_steps=auto` is trying."""
 
 
 @dataclass(frozen=True)

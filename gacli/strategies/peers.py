@@ -12,6 +12,8 @@ from gacli.config.cluster.members import Cluster
 from gacli.errors import WorkerLost
 
 SECONDS_BETWEEN_CHECKS = 1
+# A worker that has failed still answers while it winds up.
+SECONDS_TO_LEAVE = 4
 
 
 class Peers:
@@ -75,12 +77,17 @@ class Peers:
         # TensorFlow passes a peer's error on under that error's own type.
         if not isinstance(error, kinds) and "from remote target" not in error.message:
             return None
-        if gone := list(self._ask(self._others)):
-            return self._ended(gone)
-        return WorkerLost("The connection to another worker broke. Its output may give the cause.")
+        deadline = time.monotonic() + SECONDS_TO_LEAVE
+        while time.monotonic() < deadline:
+            if gone := list(self._ask(self._others)):
+                return self._ended(gone)
+            time.sleep(0.1)
+        text = "The connection to another worker broke. Its output may give the cause."
+        return WorkerLost(text, ended=True)
 
     def _ended(self, workers: list[int]) -> WorkerLost:
-        return WorkerLost(f"{self._names(workers)} died or left; its own output gives the cause.")
+        text = f"{self._names(workers)} died or left; its own output gives the cause."
+        return WorkerLost(text, ended=True)
 
     def _silent(self, workers: list[int]) -> WorkerLost:
         return WorkerLost(

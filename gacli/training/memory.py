@@ -52,7 +52,7 @@ def step_too_large(config: Config, plan: BatchPlan, bytes_per_example: int) -> O
         f"Out of memory{_under(config)} with micro-batches of {counted(size, 'example')}. "
         f"Try accum_steps={advice.accum_steps} or accum_steps=auto{wrapper}; the weights will be "
         "the same.",
-        attempt.accum_steps,
+        attempt.accum_steps if config.accum_steps == "auto" else None,
     )
 
 

@@ -112,7 +112,8 @@ def _prepare(engine: Engine, folder: RunFolder, link: Link) -> Loop:
     position.split_invariant &= not warnings
 
     sentence = f"{engine.plan.describe()}; {counted(engine.steps_per_epoch, 'step')} per epoch"
-    link.send(Started(sentence, position.step, engine.total_steps))
+    on_trial = engine.plan.accum_steps if config.accum_steps == "auto" else None
+    link.send(Started(sentence, position.step, engine.total_steps, on_trial))
     notices += [Notice(text) for text in (*parts.data.notices, *_batch_notices(engine))]
     for notice in (*team.notices, *notices, *(Notice(text, warning=True) for text in warnings)):
         link.send(notice)

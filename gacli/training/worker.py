@@ -1,6 +1,7 @@
 """What a training process does with its order: connect, hear the chief, train and leave."""
 
 import json
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,11 +31,12 @@ def work(link: Link, abandon: Callable[[GacliError], NoReturn], order: Order) ->
 
     keys = order.config.strategy
     peers = Peers(order.cluster, keys.peer_timeout_seconds)
-    peers.wait_for_all(keys.join_timeout_seconds, on_delay=lambda text: link.send(Notice(text)))
+    seconds = min(keys.join_timeout_seconds, order.join_seconds or math.inf)
+    peers.wait_for_all(seconds, on_delay=lambda text: link.send(Notice(text)))
     peers.watch(on_lost=abandon)
     try:
         _compare_devices(team, order.cluster)
-        order = _hear_the_chief(team, order)
+        order = _hear_the_chief(team, _with_finest_split(team, order))
         status = _call_off(order, link) if order.called_off else _train(order, link)
         team.gather(None)  # The run has ended only when the chief has written it.
         return status
@@ -78,11 +80,16 @@ def _compare_devices(team: Team, cluster: Cluster) -> None:
         )
 
 
+def _with_finest_split(team: Team, order: Order) -> Order:
+    """Under `accum_steps=auto`, only the worker that ran out of memory may know the next one."""
+    return replace(order, accum_steps=max(team.gather(order.accum_steps or 0)) or None)
+
+
 def _hear_the_chief(team: Team, order: Order) -> Order:
     """Pass on what only the chief can know, since only it has the run's folder."""
     briefing = None
     if team.is_chief:
-        told = {key: getattr(order, key) for key in ("called_off", "accum_steps", "resumed")}
+        told = {key: getattr(order, key) for key in ("called_off", "resumed")}
         briefing = json.dumps(told | {"config": config_to_text(order.config)}).encode()
     news = json.loads(team.broadcast(briefing))
     if team.is_chief or news["called_off"]:
@@ -98,7 +105,7 @@ def _hear_the_chief(team: Team, order: Order) -> Order:
         keys += ["global_batch_size"] if config.global_batch_size is None else []
         keys += ["precision"] if config.precision == "auto" else []
         config = config.model_copy(update={key: getattr(chiefs, key) for key in keys})
-    return replace(order, config=config, accum_steps=news["accum_steps"])
+    return replace(order, config=config)
 
 
 def _call_off(order: Order, link: Link) -> Status:

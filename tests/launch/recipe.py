@@ -13,6 +13,8 @@ _random = np.random.default_rng(0)
 KERNELS = [_random.normal(0, 0.5, shape).astype("float32") for shape in ((5, 8), (8, 3))]
 X = _random.normal(size=(EXAMPLES, 5)).astype("float32")
 Y = _random.integers(0, 3, EXAMPLES)
+# After `overrides`: a model that needs 4 MB for each example.
+WIDE = ["model._target_=tests.launch.model.build_wide", "batch_norm.mode=keep", "epochs=1"]
 
 
 def write_data(path, examples=EXAMPLES):

@@ -11,7 +11,7 @@ from gacli.launch.job import Job, run_job
 from gacli.launch.signals import Stop
 from gacli.runs.claim import claim, new_folder
 from gacli.runs.folder import RunFolder
-from tests.launch.recipe import STEPS, drift, logged_steps, mishap, result, snapshot
+from tests.launch.recipe import STEPS, WIDE, drift, logged_steps, mishap, result, snapshot
 
 
 def test_a_run_opens_with_its_arithmetic_and_ends_with_its_result_and_folder(
@@ -163,9 +163,8 @@ def test_a_stop_before_the_first_step_leaves_a_run_that_starts_over(tiny, tmp_pa
 
 def test_auto_finds_a_split_that_fits_and_a_resume_starts_from_it(gacli, tiny, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    wide = ["model._target_=tests.launch.model.build_wide", "batch_norm.mode=keep", "epochs=1"]
     # The whole batch needs 56 MB, and half of it 28.
-    run = gacli("train", *tiny, *wide, "run_dir=run", "accum_steps=auto", "memory_limit=48MB")
+    run = gacli("train", *tiny, *WIDE, "run_dir=run", "accum_steps=auto", "memory_limit=48MB")
     assert run.code == 0, run.output
     assert "Out of memory; trying accum_steps=2" in run.output
     assert (result("run")["accum_steps"], logged_steps("run")) == (2, [1, 2, 3, 4])

@@ -25,7 +25,7 @@ from tests.launch.processes import (
     wait_for_mishap,
     wait_until,
 )
-from tests.launch.recipe import drift, mishap, overrides, result, write_data
+from tests.launch.recipe import WIDE, drift, mishap, overrides, result, write_data
 
 pytestmark = pytest.mark.slow
 
@@ -99,6 +99,13 @@ def test_the_chief_starts_restarts_and_labels_a_worker(gacli, spec, reference, t
     assert "(1 of 1)" in run.output and result("run")["resumed_from_step"] == 6
     assert drift("run", reference) < 1e-4
     assert not Path("ran").exists()
+
+
+def test_auto_restarts_every_host_with_the_finer_split(gacli, spec, tiny):
+    limited = ["global_batch_size=28", "accum_steps=auto", "memory_limit=48MB"]
+    run = gacli("train", *tiny, *WIDE, *limited, spec(), "run_dir=run")
+    assert run.code == 0, run.output
+    assert (result("run")["accum_steps"], result("run")["workers"]) == (2, 2)
 
 
 def test_a_killed_chief_takes_its_workers_with_it(spec, sshd, tiny, tmp_path):

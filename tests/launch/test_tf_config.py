@@ -29,7 +29,7 @@ from tests.launch.processes import (
     wait_for_mishap,
     wait_until,
 )
-from tests.launch.recipe import drift, mishap, result, snapshot, write_data
+from tests.launch.recipe import WIDE, drift, logged_steps, mishap, result, snapshot, write_data
 
 
 @pytest.fixture
@@ -132,9 +132,25 @@ def test_a_malformed_tf_config_exits_2(gacli, monkeypatch):
     assert not Path("outputs").exists()
 
 
-def test_auto_accumulation_is_refused_where_gacli_cannot_restart_the_workers(gacli, addresses):
-    run = gacli("train", "accum_steps=auto")
-    assert (run.code, "accum_steps=auto must restart every worker" in run.output) == (2, True)
+@pytest.mark.slow
+def test_all_workers_take_the_split_that_one_of_them_needs(gacli, tiny, second_worker):
+    command = [*tiny, *WIDE, "global_batch_size=28", "accum_steps=auto"]
+    other = second_worker(*command, "memory_limit=48MB")
+    run = gacli("train", *command, "run_dir=run")
+    assert (run.code, other.result().status) == (0, "finished"), run.output
+    assert (result("run")["accum_steps"], logged_steps("run")) == (2, [1, 2])
+
+
+@pytest.mark.slow
+def test_auto_does_not_wait_long_for_a_worker_that_is_gone(
+    gacli, tiny, addresses, second_worker, monkeypatch
+):
+    monkeypatch.setenv("MISHAP", mishap("raise", step=1, worker=1))
+    command = [*tiny, "accum_steps=auto", "strategy.peer_timeout_seconds=4"]
+    second_worker(*command)
+    run = gacli("train", *command, "run_dir=run")
+    assert (run.code, run.output.count("in case it ran out of memory")) == (1, 1), run.output
+    assert result("run")["error"].startswith(f"Worker 1 ({addresses[1]}) died")
 
 
 @pytest.fixture

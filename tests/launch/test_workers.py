@@ -10,6 +10,7 @@ from tests.launch.processes import is_alive
 from tests.launch.recipe import (
     EXAMPLES,
     STEPS,
+    WIDE,
     drift,
     epoch_accuracies,
     logged_steps,
@@ -73,10 +74,9 @@ def test_sigterm_to_one_worker_checkpoints_the_whole_job(gacli, tiny, monkeypatc
 
 @pytest.mark.slow
 def test_auto_finds_one_split_for_all_workers(gacli, tiny):
-    wide = ["model._target_=tests.launch.model.build_wide", "batch_norm.mode=keep", "epochs=1"]
     limited = ["global_batch_size=28", "accum_steps=auto", "memory_limit=48MB"]
     cluster = ["strategy.workers=2", "strategy.accelerator=cpu"]
-    run = gacli("train", *tiny, *wide, *limited, *cluster, "run_dir=run")
+    run = gacli("train", *tiny, *WIDE, *limited, *cluster, "run_dir=run")
     assert run.code == 0, run.output
     assert (result("run")["accum_steps"], logged_steps("run")) == (2, [1, 2])
 

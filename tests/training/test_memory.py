@@ -54,6 +54,6 @@ def test_auto_carries_on_when_memory_runs_out_in_mid_run(gacli):
 )
 def test_when_no_split_is_left_it_says_so(group_size, named):
     plan = BatchPlan(global_batch_size=16, replicas=2, accum_steps=8, group_size=group_size)
-    error = step_too_large(compose([]), plan, bytes_per_example=1)
+    error = step_too_large(compose(["accum_steps=auto"]), plan, bytes_per_example=1)
     assert named in str(error)
     assert error.finer_accum_steps is None

@@ -7,7 +7,6 @@ from gacli.config.cluster.members import Cluster, Member
 from gacli.config.cluster.resource_spec import read_resource_spec
 from gacli.config.cluster.slurm import read_slurm_step
 from gacli.config.cluster.tf_config import read_tf_config
-from gacli.config.schema import Config
 from gacli.config.strategy import StrategyConfig
 from gacli.errors import UserError
 
@@ -48,24 +47,16 @@ def find_cluster(
     return cluster
 
 
+def find_several(strategy: StrategyConfig) -> Cluster | None:
+    """The cluster, if it has more than one worker."""
+    cluster = find_cluster(strategy)
+    return cluster if cluster and len(cluster.members) > 1 else None
+
+
 def find_peers(strategy: StrategyConfig) -> Cluster | None:
     """The cluster, if other gacli commands, started by something else, train with this one."""
-    cluster = find_cluster(strategy)
-    return cluster if cluster and cluster.is_external and len(cluster.members) > 1 else None
-
-
-def check_cluster(config: Config) -> Cluster | None:
-    """The cluster, if there are several workers and this config can train on them."""
-    cluster = find_cluster(config.strategy)
-    if cluster is None or len(cluster.members) == 1:
-        return None
-    if cluster.is_external and config.accum_steps == "auto":
-        raise UserError(
-            f"accum_steps=auto must restart every worker with each new split, and {cluster.source} "
-            "starts these. Find the value on one such host, with its share of the batch, and set "
-            "micro_batch_size or accum_steps. A resource spec can use auto."
-        )
-    return cluster
+    cluster = find_several(strategy)
+    return cluster if cluster and cluster.is_external else None
 
 
 def _from_resource_spec(strategy: StrategyConfig) -> Cluster:
