@@ -181,6 +181,9 @@ class GradientAccumulateModel(BuiltFromOneReplica):
     def summary(self, *args: Any, **kwargs: Any) -> None:
         self.model.summary(*args, **kwargs)
 
+    def export(self, *args: Any, **kwargs: Any) -> None:
+        self.model.export(*args, **kwargs)
+
     def get_config(self) -> dict[str, Any]:
         names = (
             "accum_steps mixed_precision use_agc clip_factor eps batch_norm group_size seed name"

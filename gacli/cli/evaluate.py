@@ -25,6 +25,8 @@ def run(arguments: list[str]) -> int:
     folder = RunFolder(options.dir)
     model_path = saved_model(folder, best=options.best)
     for override in options.overrides:
+        if "=" not in override:
+            raise UserError(f"Name other data by its key, as in dataset.path={override}")
         if override.lstrip("+~").partition("=")[0].partition(".")[0] not in (
             "dataset",
             "import_dir",

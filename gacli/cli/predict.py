@@ -48,10 +48,12 @@ def run(arguments: list[str]) -> int:
     destination = Destination(options.format or by_name, options.output)
     given = vars(options)
     sampling = {name: given[name] for name in SAMPLING if given[name] is not None}
-    count = call_in_child(
+    count, notices = call_in_child(
         "gacli.training.after.predict:predict",
         *(config, model_path, options.input, destination, options.top, sampling),
     )
+    for notice in notices:
+        print(notice, file=sys.stderr)
     if options.output:
         print(f"Wrote {counted(count, 'prediction')} to {options.output}", file=sys.stderr)
     return 0

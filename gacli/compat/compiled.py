@@ -1,7 +1,7 @@
 """What `compile` attaches to a model."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import keras
@@ -61,12 +61,17 @@ def uncompiled(model: keras.Model) -> Iterator[None]:
 
 
 @contextmanager
-def saved_as(compiled: keras.Model, plain: keras.Model) -> Iterator[None]:
-    """Make the files that `compiled` writes and reads those of `plain`, uncompiled."""
+def saved_as(
+    compiled: keras.Model, plain: keras.Model, around: Callable[[], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Make the files that `compiled` writes and reads those of `plain`, uncompiled.
+
+    Each write happens inside `around()`.
+    """
 
     def on_plain(name: str) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            with uncompiled(plain):
+            with nullcontext() if name == "load_weights" else around(), uncompiled(plain):
                 return getattr(type(plain), name)(plain, *args, **kwargs)
 
         return call

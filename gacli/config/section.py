@@ -4,7 +4,14 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from gacli.errors import UserError
 
@@ -62,6 +69,13 @@ class Target(Section):
     """The dotted path of the class or function to call."""
 
     _import_dir: Path | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_a_bare_name(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            raise ValueError("It takes a class or function, as in {_target_: keras.losses.Huber}.")
+        return given
 
     def model_post_init(self, context: Any) -> None:
         self._import_dir = (context or {}).get("import_dir")

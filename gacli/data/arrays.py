@@ -72,8 +72,20 @@ def _from_arrays(arrays: dict[str, np.ndarray], config: DatasetConfig, request: 
         train=train_split,
         validation=validation_split,
         info=info,
-        notices=(*unused, *parts.notices),
+        notices=(
+            *unused,
+            *_note_unscaled_targets(arrays[f"x_{main}"], arrays[f"y_{main}"], request),
+            *parts.notices,
+        ),
     )
+
+
+def _note_unscaled_targets(x: np.ndarray, y: np.ndarray, request: Request) -> list[str]:
+    if request.task == "regression" and x.dtype == np.uint8 and x.shape == y.shape and y.max() > 1:
+        return [
+            "The uint8 inputs are divided by 255, and the targets are not. Scale those yourself."
+        ]
+    return []
 
 
 def _check_split(arrays: dict[str, np.ndarray], split: str, task: str) -> Part[Examples]:

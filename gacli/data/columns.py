@@ -9,6 +9,7 @@ import pandas as pd
 
 from gacli.data.numbers import Readings, marks_in_use, read_both_ways, settle
 from gacli.data.sheet import Sheet
+from gacli.phrases import counted
 
 # By column name: float64 with NaN where missing, or strings.
 Values = Mapping[str, np.ndarray]
@@ -77,6 +78,18 @@ class Encoder:
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         encoded = [column.encode(values[rows]) for column, values in self._columns]
         return np.concatenate(encoded, axis=1, dtype=np.float32)
+
+
+def note_unseen(columns: Sequence[Column], values: Values) -> list[str]:
+    notices = []
+    for column in columns:
+        cells = values[column.name]
+        if isinstance(column, CategoryColumn) and len(new := cells[column.prepare(cells) < 0]):
+            notices.append(
+                f"'{column.name}' has {counted(len(new), 'cell')} with a category that training "
+                f"never saw, such as '{new[0][:80]}'. The model gets none of its categories there."
+            )
+    return notices
 
 
 def read_values(

@@ -92,8 +92,16 @@ def _serve(splits: Mapping[str, Any], config: CustomDatasetConfig, request: Requ
         train=train_split,
         validation=validation_split,
         info=info,
-        notices=parts.notices,
+        notices=(*_note_batches(splits["train"]), *parts.notices),
     )
+
+
+def _note_batches(split: Any) -> list[str]:
+    """Only a guess: examples that were padded to one length can look the same."""
+    specs = tf.nest.flatten(split.element_spec) if isinstance(split, tf.data.Dataset) else []
+    if specs and all(spec.shape.rank and spec.shape[0] is None for spec in specs):
+        return ["The dataset looks batched, but each element is one example. If so, unbatch() it."]
+    return []
 
 
 def _survey(split: Any, name: str, task: str) -> Part[Surveyed]:

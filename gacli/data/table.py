@@ -172,7 +172,8 @@ def _refuse_free_text(table: Table, asked_for: set[str]) -> None:
             raise UserError(
                 f"{table.sheet.place(0, name)}: '{values[0][:80]}' is one of {len(set(values)):,} "
                 "different texts, so this looks like a name, date or identifier. List the column "
-                "in dataset.ignore, or in dataset.categorical to give each text an input."
+                "in dataset.ignore, or in dataset.categorical to give each text an input. To learn "
+                "from the words, save the table as JSON Lines, and use dataset=text."
             )
 
 

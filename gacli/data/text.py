@@ -96,7 +96,8 @@ def _read(path: Path, config: TextConfig, task: str) -> Part[Corpus]:
     if label and (bare := next((entry for entry in entries if entry.label is None), None)):
         raise UserError(
             f"'{path}', line {bare.line}: there is no label. Give it in the JSON field '{label}' "
-            "(see dataset.label), or after a tab at the end of a plain line."
+            "(see dataset.label), or after a tab at the end of a plain line. Commas do not "
+            "divide a line: save a CSV file with tabs, or as JSON Lines."
         )
     fingerprint = digest(*(part for entry in entries for part in (entry.text, entry.label)))
     return whole(Corpus(path, entries), len(entries), fingerprint)

@@ -19,13 +19,18 @@ Opened = tuple[list[str], Callable[[np.ndarray], np.ndarray]]
 
 
 def read_inputs(
-    path: Path, info: DataInfo, *, tokenizer: Tokenizer | None = None, batch_size: int = 256
+    path: Path,
+    info: DataInfo,
+    *,
+    tokenizer: Tokenizer | None = None,
+    batch_size: int = 256,
+    notify: Callable[[str], None] = lambda notice: None,
 ) -> Iterator[tuple[list[str], np.ndarray]]:
     """Yield batches for the model, with each example's file name or its row or line number."""
     if not path.exists():
         raise UserError(f"'{path}' does not exist.")
     if info.kind == "table":
-        names, read = _open_table(path, info)
+        names, read = _open_table(path, info, notify)
     elif info.kind == "text":
         names, read = _open_text(path, info, tokenizer)
     elif _takes_images(info) and path.suffix.lower() not in (".npz", ".npy"):
@@ -59,9 +64,15 @@ def _open_images(path: Path, info: DataInfo) -> Opened:
     return files, read
 
 
-def _open_table(path: Path, info: DataInfo) -> Opened:
+def _open_table(path: Path, info: DataInfo, notify: Callable[[str], None]) -> Opened:
     # Only tables need pandas, which is slow to import.
-    from gacli.data.columns import Encoder, read_values, restore_columns, which_are_numeric
+    from gacli.data.columns import (
+        Encoder,
+        note_unseen,
+        read_values,
+        restore_columns,
+        which_are_numeric,
+    )
     from gacli.data.sheet import read_sheet
 
     options = info.preprocessing
@@ -69,6 +80,8 @@ def _open_table(path: Path, info: DataInfo) -> Opened:
     numeric = which_are_numeric(columns)
     sheet = read_sheet(path, list(numeric), options["delimiter"], options["encoding"])
     values = read_values(sheet, numeric, options["decimal"])
+    for notice in note_unseen(columns, values):
+        notify(notice)
     return [str(row) for row in sheet.rows], Encoder(columns, values)
 
 

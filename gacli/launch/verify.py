@@ -47,6 +47,8 @@ def verify(config: Config, say: Callable[[str], None], stop: Stop) -> bool:
     """Return whether the layout left the weights alone."""
     if config.precision != "float32":
         say(f"The limit is one for float32, so both runs use it, and not {config.precision}.")
+    if config.callbacks:
+        say("The callbacks are left out, so that they overwrite none of a real run's files.")
     changes = {"precision": "float32", "profile": ProfileConfig(), "resume": "never"}
     with tempfile.TemporaryDirectory(prefix="gacli-verify-") as scratch:
         return _Verifier(Path(scratch), say, stop).verify(config.model_copy(update=changes))
@@ -115,7 +117,7 @@ class _Verifier:
         The weights are trained ones, as a branch that starts at zero hides what is in it.
         """
         probe = OptimizerConfig.model_validate({"_target_": f"{PROBES}.GradientProbe"})
-        changes = {"optimizer": probe, "schedule": ScheduleConfig(), "callbacks": ()}
+        changes = {"optimizer": probe, "schedule": ScheduleConfig()}
         self.say("That is over the limit, so the gradients are compared too.")
         # A worker on another host cannot read the file, and has the starting weights alone.
         start = None if own.config.strategy.resource_spec else reference.path
@@ -140,7 +142,7 @@ class _Verifier:
             "path": str(path),
             "start_from": start_from and str(start_from),
         }
-        callbacks = (*config.callbacks, Target.model_validate(probe))
+        callbacks = (Target.model_validate(probe),)
         job = Job(config.model_copy(update={"callbacks": callbacks}), folder)
         outcome = run_job(job, on_event=self._pass_on, stop=self.stop)
         if self.stop.requested:

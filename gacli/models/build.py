@@ -1,5 +1,6 @@
 """From the `model` group to a Keras model."""
 
+import inspect
 import json
 
 import keras
@@ -46,8 +47,8 @@ def build_model(config: ModelConfig, problem: Problem) -> keras.Model:
     return model
 
 
-def check_saves(model: keras.Model) -> None:
-    """Find out before training, not after it, that the model cannot be written."""
+def check_saves(model: keras.Model) -> list[str]:
+    """Refuse now a model that cannot be written, and return notices if it cannot be read back."""
     try:
         json.dumps(keras.saving.serialize_keras_object(model))
     except Exception as error:
@@ -55,3 +56,19 @@ def check_saves(model: keras.Model) -> None:
             "Keras cannot save this model. Give each class that takes more than numbers and "
             f"strings a get_config() method. {describe(error)}"
         ) from error
+    # A subclassed model's own code makes its layers, and Keras makes the others'.
+    rebuilt = model.layers if isinstance(model, keras.Sequential | keras.Function) else [model]
+    return [
+        f"keras.saving.load_model will not read model.keras until {name}.__init__ takes **kwargs "
+        "and passes them to super().__init__. gacli's own commands will."
+        for name in sorted({type(one).__name__ for one in rebuilt if _refuses_own_config(one)})
+    ]
+
+
+def _refuses_own_config(layer: keras.Layer) -> bool:
+    kind = type(layer)
+    stock = kind.from_config.__module__.startswith("keras.")
+    takes = inspect.signature(kind.__init__).parameters.values()
+    if not stock or any(one.kind is one.VAR_KEYWORD for one in takes):
+        return False
+    return not set(layer.get_config()) <= {one.name for one in takes}

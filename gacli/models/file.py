@@ -51,4 +51,6 @@ def explain(error: BaseException) -> str:
             f"{message.partition('. ')[0]}. Name it in model.custom_objects, "
             "such as model.custom_objects=[my_layers.MyLayer]."
         )
+    if "unexpected keyword argument" in message:
+        return f"{message[:400]}. Let that class take **kwargs, and pass them to super().__init__."
     return f"{message[:400]} Save it again from Keras 3."

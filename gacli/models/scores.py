@@ -26,6 +26,15 @@ def labels_for(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     return targets[..., 0] if targets.shape.rank == logits.shape.rank else targets
 
 
+def weights_of(counted: tf.Tensor, outputs: tf.Tensor, by_row: tf.Tensor | None) -> tf.Tensor:
+    """Each target's weight: 0 unless it is `counted` and lies outside the outputs' mask."""
+    weights = tf.cast(counted, tf.float32)
+    for factor in (mask_of(outputs), by_row):
+        if factor is not None:
+            weights *= lined_up(tf.cast(factor, tf.float32), weights)
+    return weights
+
+
 class CrossEntropy(keras.losses.SparseCategoricalCrossentropy):
     def __init__(self, head: Head) -> None:
         # Always from logits: with `ignore_class`, Keras would clip a softmax's probabilities,
@@ -56,11 +65,7 @@ class TargetMean(keras.metrics.Mean):
         self, y_true: tf.Tensor, y_pred: tf.Tensor, sample_weight: tf.Tensor | None = None
     ) -> None:
         values, counted = self.score(tf.convert_to_tensor(y_true), tf.convert_to_tensor(y_pred))
-        weights = tf.cast(counted, tf.float32)
-        for factor in (mask_of(y_pred), sample_weight):
-            if factor is not None:
-                factor = tf.cast(factor, tf.float32)
-                weights *= lined_up(factor, weights)
+        weights = weights_of(counted, y_pred, sample_weight)
         # What does not count may be NaN, which a product would keep.
         self.total.assign_add(tf.reduce_sum(tf.where(weights != 0, values * weights, 0)))
         self.count.assign_add(tf.reduce_sum(weights))

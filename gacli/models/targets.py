@@ -1,6 +1,8 @@
 """Calling what a `_target_` names."""
 
+import functools
 import inspect
+import re
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,9 +21,12 @@ def instantiate(config: Target, key: str, defaults: Mapping[str, Any] | None = N
     if not callable(function):
         raise UserError(f"{key}._target_ '{config.target}' is not a function or a class.")
     arguments = {**(defaults or {}), **resolved(config.arguments, key)}
+    only_bind = arguments.pop("_partial_", False)
     signature = inspect.signature(function)
     try:
         signature.bind_partial(**arguments)
+        if only_bind:
+            return functools.partial(function, **arguments)
         signature.bind(**arguments)
     except TypeError as error:
         unknown = next((name for name in arguments if name not in signature.parameters), "")
@@ -57,5 +62,7 @@ def describe(error: Exception) -> str:
     where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     # Keras marks the cause in bold, and follows it with every argument of the call.
     message = str(error).partition("Arguments received by")[0]
+    # TensorFlow gives the place where a failed operation was made, before the cause.
+    message = re.sub(r"(?s)Detected at node .*\n  File [^\n]*\n", "", message)
     message = " ".join(message.replace("\x1b[1m", "").replace("\x1b[0m", "").split())
     return f"{type(error).__name__}{where}: {message[:800]}"

@@ -1,6 +1,5 @@
 """Settles the recipe's derived values, and checks that workers and checkpoints share it."""
 
-import hashlib
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +11,7 @@ from gacli.data.source import Data
 from gacli.errors import UserError
 from gacli.strategies.team import Team
 from gacli.training.engine import Engine
+from gacli.training.state import weights_digest
 
 
 def resolve(config: Config, team: Team) -> Config:
@@ -62,11 +62,8 @@ def check_same_recipe(config: Config, team: Team) -> None:
 
 def check_same_inputs(engine: Engine) -> None:
     if engine.team.workers > 1:
-        weights = hashlib.sha256()
-        for weight in engine.parts.model.weights:
-            weights.update(weight.numpy().tobytes())
-        facts = fingerprints(engine.parts.data) | {"starting weights": weights.hexdigest()[:16]}
-        _check_workers(engine.team, facts)
+        weights = {"starting weights": weights_digest(engine.parts.model)}
+        _check_workers(engine.team, fingerprints(engine.parts.data) | weights)
 
 
 def _check_workers(team: Team, facts: dict[str, Any]) -> None:

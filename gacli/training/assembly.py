@@ -14,12 +14,10 @@ from gacli.config.models import FileConfig, ModelConfig
 from gacli.config.schema import Config
 from gacli.config.section import Target
 from gacli.data.source import Data, DataInfo
-from gacli.errors import UserError
 from gacli.models.build import build_model, check_saves, own_tokenizer, trained_image_size
 from gacli.models.freeze import freeze
 from gacli.models.outputs import Outputs, check_vocabulary, probe
 from gacli.models.problem import Problem
-from gacli.models.targets import instantiate
 from gacli.training.tasks import objective
 
 SAMPLE_SIZE = 3
@@ -36,7 +34,6 @@ class Parts:
     model: keras.Model
     loss: keras.losses.Loss
     metrics: list[keras.metrics.Metric]
-    callbacks: list[keras.callbacks.Callback]
 
 
 def assemble(config: Config, announce: Callable[[str], None] = lambda message: None) -> Parts:
@@ -50,17 +47,16 @@ def assemble(config: Config, announce: Callable[[str], None] = lambda message: N
     keras.utils.set_random_seed(config.seed)
     model = build_model(config.model, problem)
     outputs = outputs_of(model, config.model, problem, inputs)
-    check_saves(model)
+    unloadable = check_saves(model)
     freeze(model, config.model.freeze)
 
     goal = objective(config.task, outputs, problem, targets)
-    notices = (*data.notices, *goal.notices, *([COMPILED] if model.compiled else []))
+    notices = (*data.notices, *goal.notices, *unloadable, *([COMPILED] if model.compiled else []))
     return Parts(
         data=replace(data, notices=notices),
         model=model,
         loss=goal.loss,
         metrics=goal.metrics,
-        callbacks=[callback(target, index) for index, target in enumerate(config.callbacks)],
     )
 
 
@@ -106,20 +102,7 @@ def sample(data: Data) -> tuple[Any, Any]:
 def outputs_of(model: keras.Model, config: ModelConfig, problem: Problem, inputs: Any) -> Outputs:
     if not isinstance(config, FileConfig | Target):
         return Outputs(model.output_shape[1:])  # gacli's own heads give logits
+    check_vocabulary(model, problem)  # Else the first lookup may fail, and less clearly.
     outputs = probe(model, inputs)
-    check_vocabulary(model, problem)
+    check_vocabulary(model, problem)  # Some layers exist only now.
     return outputs
-
-
-def callback(config: Target, index: int) -> keras.callbacks.Callback:
-    made = instantiate(config, f"callbacks.{index}")
-    if not isinstance(made, keras.callbacks.Callback):
-        raise UserError(
-            f"callbacks.{index}: {config.target} gave {type(made).__name__}, not a Keras Callback."
-        )
-    if isinstance(made, keras.callbacks.BackupAndRestore):
-        raise UserError(
-            f"callbacks.{index}: BackupAndRestore would load other weights than the run's own "
-            "checkpoint. Remove it, and use resume=auto."
-        )
-    return made

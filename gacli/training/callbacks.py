@@ -1,14 +1,17 @@
 """The user's Keras callbacks, and the state that lets them go on after a resume."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
 import numpy as np
 
+from gacli.compat.compiled import saved_as
 from gacli.compat.fit import watches_batches
-from gacli.config.direction import direction_of
+from gacli.compat.variables import swapped
+from gacli.training.engine import Engine
 from gacli.training.state import Arrays
 
 # For each callback, its attributes as JSON. The name of an array stands for that array.
@@ -22,17 +25,24 @@ class UserCallbacks:
         self, callbacks: Sequence[keras.callbacks.Callback], *, resuming: bool, is_chief: bool
     ) -> None:
         self.watch_batches = any(map(watches_batches, callbacks))
-        for place, callback in enumerate(callbacks):
-            # Keras infers the mode from the compiled metrics, and gacli's are not compiled.
-            monitor = getattr(callback, "monitor", None)
-            if isinstance(monitor, str) and getattr(callback, "mode", None) == "auto":
-                callback.mode = direction_of(monitor, "auto", f"callbacks.{place}.mode")
+        for callback in callbacks:
             if resuming and isinstance(callback, keras.callbacks.CSVLogger):
                 callback.append = True
         self.all = [
             keras.callbacks.Callback() if isinstance(one, WRITERS) and not is_chief else one
             for one in callbacks
         ]
+
+    @contextmanager
+    def saving_what_is_scored(self, engine: Engine) -> Iterator[None]:
+        """What a callback keeps is the plain model, with the weights that validation saw."""
+        with ExitStack() as stack:
+            stack.enter_context(saved_as(engine.model, engine.parts.model, engine.weights_to_save))
+            for one in self.all:
+                if getattr(one, "restore_best_weights", False):
+                    hook = engine.weights_to_save()(one.on_epoch_end)
+                    stack.enter_context(swapped(one, "on_epoch_end", hook))
+            yield
 
     def around_validation(self, validate: Callable[[], dict[str, float]]) -> dict[str, float]:
         for callback in self.all:

@@ -15,7 +15,7 @@ class Judge:
         self, config: ValidationConfig, metric_names: Collection[str], validates: bool
     ) -> None:
         self._config = config
-        known = [*metric_names, *(f"val_{name}" for name in metric_names if validates)]
+        self.known = known = [*metric_names, *(f"val_{name}" for name in metric_names if validates)]
         if not validates and config == ValidationConfig():
             self._sign = 1  # Nothing was asked for, and no score will come.
             return

@@ -10,14 +10,14 @@ import keras
 from gacli.accumulation.update import Report
 from gacli.compat.fit import Calls, fit_calls
 from gacli.config.batch import ceil_div
-from gacli.runs.events import Link, Progress, Scored
+from gacli.runs.events import Link, Notice, Progress, Scored
 from gacli.training.callbacks import UserCallbacks
 from gacli.training.engine import Engine
 from gacli.training.judge import Judge
 from gacli.training.outputs import Outputs
 from gacli.training.pace import Pace
 from gacli.training.profiler import Profiler
-from gacli.training.state import Arrays, Position, Variables, metric_results
+from gacli.training.state import Arrays, Position, Variables, metric_results, weights_digest
 from gacli.training.tally import tally
 
 
@@ -47,19 +47,24 @@ class Loop:
         self._step_record: dict[str, Any] = {}
         self._scores: dict[str, float] = {}
         self._last_loss = float("nan")
+        self._last_weights: str | None = None
 
     def run(self) -> None:
         """Leave the final weights in the model, or checkpoint and raise `Interrupted`."""
         per_epoch = self.engine.steps_per_epoch
         epochs = ceil_div(self.engine.total_steps, per_epoch)
         hooks = keras.callbacks.LambdaCallback
-        before_users = hooks(on_epoch_end=lambda _, logs: logs.update(self._score()))
+        before_users = hooks(
+            on_epoch_end=lambda _, logs: logs.update(self._score()),
+            on_train_end=lambda _: self._note_last_weights(),
+        )
         # A checkpoint comes after the user's callbacks, so that it holds what they changed.
         after_users = hooks(
             on_train_begin=lambda _: self._restore_callbacks(),
             on_epoch_begin=lambda *_: self._begin_epoch(),
             on_train_batch_end=lambda batch, logs: self._end_call(),
             on_epoch_end=lambda *_: self._between_calls(epoch_has_ended=True),
+            on_train_end=lambda _: self._rescore_if_changed(),
         )
         fit_calls(
             self.engine.model,
@@ -183,6 +188,19 @@ class Loop:
             if any(self.engine.team.gather(pruned)):
                 position.stopped_early = "pruned by the search"
         return scores
+
+    def _note_last_weights(self) -> None:
+        if self.callbacks.all and self.engine.validation:
+            self._last_weights = weights_digest(self.engine.parts.model)
+
+    def _rescore_if_changed(self) -> None:
+        """The closing figures are the saved model's, even if a callback puts back an older one."""
+        validation, model = self.engine.validation, self.engine.parts.model
+        if validation and self._last_weights and self._last_weights != weights_digest(model):
+            self.position.metrics |= validation()
+            self.link.send(
+                Notice("A callback replaced the last weights, so they were scored anew.")
+            )
 
     def _between_calls(self, epoch_has_ended: bool = False) -> None:
         """Agree with the other workers on what comes next: any may stop, and the chief times."""

@@ -1,5 +1,6 @@
 """Everything that a run must remember, as plain arrays and JSON."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -38,6 +39,8 @@ class Position:
     split_invariant: bool = True
     data: dict[str, str | None] = field(default_factory=dict)
     """Each split's fingerprint."""
+    blueprint: dict[str, Any] = field(default_factory=dict)
+    """The settings of the user's own model."""
     callbacks: list[dict[str, Any]] = field(default_factory=list)
     """The state of the user's callbacks."""
 
@@ -96,6 +99,13 @@ class Variables:
 
 def _numbered(prefix: str, variables: Sequence[keras.Variable]) -> dict[str, keras.Variable]:
     return {f"{prefix}/{place}": variable for place, variable in enumerate(variables)}
+
+
+def weights_digest(model: keras.Model) -> str:
+    hasher = hashlib.sha256()
+    for weight in model.weights:
+        hasher.update(weight.numpy().tobytes())
+    return hasher.hexdigest()[:16]
 
 
 def metric_results(metrics: Sequence[keras.Metric]) -> dict[str, float]:

@@ -13,6 +13,7 @@ from gacli.config.models import TaskConfig
 from gacli.config.section import Target
 from gacli.errors import UserError
 from gacli.models import scores
+from gacli.models.binary_metrics import OnProbability, needs_probability
 from gacli.models.head import Head
 from gacli.models.outputs import Misfit, Outputs, check_regression, classifier_head
 from gacli.models.problem import Problem
@@ -66,11 +67,14 @@ def objective(task: TaskConfig, outputs: Outputs, problem: Problem, targets: Any
     loss = users_loss(task.loss, outputs, targets, predictions) if task.loss else own.loss
     metrics = list(own.metrics)
     for index, config in enumerate(task.metrics):
-        metric = users_metric(config, f"task.metrics.{index}", targets, predictions)
+        key = f"task.metrics.{index}"
+        metric = from_target(config, key, keras.metrics.Metric, keras.metrics.MeanMetricWrapper)
+        if own.head and needs_probability(metric):
+            refuse_many_classes(key, metric, problem)
+            metric = OnProbability(metric, own.head)
+        try_metric(metric, key, targets, predictions)
         if metric.name in RESERVED_NAMES | {other.name for other in metrics}:
-            raise UserError(
-                f"task.metrics.{index}: the name '{metric.name}' is taken. Give it another `name`."
-            )
+            raise UserError(f"{key}: the name '{metric.name}' is taken. Give it another `name`.")
         metrics.append(metric)
     return Objective(loss=loss, metrics=metrics, head=own.head, notices=own.notices)
 
@@ -97,10 +101,16 @@ def users_loss(
     return loss
 
 
-def users_metric(
-    config: Target, key: str, targets: Any, predictions: tf.Tensor
-) -> keras.metrics.Metric:
-    metric = from_target(config, key, keras.metrics.Metric, keras.metrics.MeanMetricWrapper)
+def refuse_many_classes(key: str, metric: keras.Metric, problem: Problem) -> None:
+    if problem.classes != 2:
+        raise UserError(
+            f"{key}: {type(metric).__name__} tells two classes apart, and the data has "
+            f"{problem.classes}. Remove it: `gacli evaluate` gives each class's precision, recall "
+            "and F1."
+        )
+
+
+def try_metric(metric: keras.Metric, key: str, targets: Any, predictions: tf.Tensor) -> None:
     state = [tf.zeros(variable.shape, variable.dtype) for variable in metric.variables]
     row_weights = tf.ones(len(predictions))
     # Stateless, since under a strategy only a replica may update the metric's variables.
@@ -111,7 +121,6 @@ def users_metric(
             state, targets, predictions, sample_weight=row_weights
         ),
     )
-    return metric
 
 
 def from_target(config: Target, key: str, kind: type, wrap: Callable[..., Any]) -> Any:

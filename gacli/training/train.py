@@ -7,16 +7,17 @@ from typing import Literal
 import keras
 import tensorflow as tf
 
-from gacli.compat.compiled import saved_as
 from gacli.config.batch import plan_batches
 from gacli.config.schema import Config
 from gacli.errors import Diverged
+from gacli.models.blueprint import blueprint, check_same_model
 from gacli.phrases import counted
 from gacli.runs.events import Link, Notice, Started
 from gacli.runs.folder import RunFolder
 from gacli.strategies import connect
 from gacli.training import agreement, memory
 from gacli.training.assembly import assemble
+from gacli.training.callback_setup import make_callbacks
 from gacli.training.callbacks import UserCallbacks
 from gacli.training.checkpoints import Checkpoints, from_chief
 from gacli.training.engine import Engine
@@ -45,8 +46,7 @@ def train(
         raise memory.model_too_large(config) from error
     loop.write_result("running")
     try:
-        # What a callback saves must not depend on the wrapper, which is part of the layout.
-        with saved_as(engine.model, engine.parts.model):
+        with loop.callbacks.saving_what_is_scored(engine):
             loop.run()
     except Interrupted:
         loop.write_result("interrupted")
@@ -94,6 +94,8 @@ def _prepare(engine: Engine, folder: RunFolder, link: Link) -> Loop:
     config, team, parts = engine.config, engine.team, engine.parts
     names = ["loss", *metric_results(parts.metrics)]
     judge = Judge(config.validation, names, validates=parts.data.validation is not None)
+    with team.strategy.scope():
+        callbacks = make_callbacks(config, folder.path, judge.known, engine.steps_per_epoch)
     traces = folder.tensorboard if team.is_chief else None
     profiler = Profiler(config.profile.steps, engine.total_steps, traces)
 
@@ -102,12 +104,14 @@ def _prepare(engine: Engine, folder: RunFolder, link: Link) -> Loop:
     checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
     restored = from_chief(team, checkpoints.read_newest(notices.append) if team.is_chief else None)
     position = Position(data=agreement.fingerprints(parts.data))
+    layers = blueprint(config.model, parts.model)
     if restored:
         position = Position.from_array(restored["position"])
         agreement.check_same_data(position.data, parts.data)
+        check_same_model(position.blueprint, layers, parts.model)
         variables.write(restored)
         notices.append(Notice(f"Resuming from step {position.step:,}."))
-    callbacks = UserCallbacks(parts.callbacks, resuming=bool(restored), is_chief=team.is_chief)
+    position.blueprint = layers
     warnings = layout_warnings(config, parts.model, engine.step.survey, engine.plan.is_split)
     position.split_invariant &= not warnings
 
@@ -121,7 +125,7 @@ def _prepare(engine: Engine, folder: RunFolder, link: Link) -> Loop:
         engine=engine,
         position=position,
         variables=variables,
-        callbacks=callbacks,
+        callbacks=UserCallbacks(callbacks, resuming=bool(restored), is_chief=team.is_chief),
         judge=judge,
         outputs=Outputs(folder, engine, position),
         profiler=profiler,

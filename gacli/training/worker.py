@@ -2,7 +2,7 @@
 
 import json
 import math
-import os
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -50,11 +50,10 @@ def work(link: Link, abandon: Callable[[GacliError], NoReturn], order: Order) ->
 
 
 def _train(order: Order, link: Link) -> Status:
-    if order.folder is None:
-        folder, link = RunFolder(Path(os.devnull)), _WithoutNotices(link)
-    else:
-        folder = RunFolder(order.folder)
-    return train(order.config, folder, link, accum_steps=order.accum_steps)
+    if order.folder is not None:
+        return train(order.config, RunFolder(order.folder), link, accum_steps=order.accum_steps)
+    with tempfile.TemporaryDirectory() as scratch:  # For whatever the user's callbacks write.
+        return _train(replace(order, folder=Path(scratch)), _WithoutNotices(link))
 
 
 class _WithoutNotices:

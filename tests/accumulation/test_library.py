@@ -212,6 +212,9 @@ def test_the_model_wrapper_answers_as_the_plain_model(tmp_path):
     np.testing.assert_array_equal(
         model.predict_on_batch(vectors()[0]), plain.predict_on_batch(vectors()[0])
     )
+    model.export(tmp_path / "served", verbose=False)
+    served = tf.saved_model.load(tmp_path / "served")
+    np.testing.assert_allclose(served.serve(vectors()[0]), plain(vectors()[0]), atol=1e-6)
     model.save_weights(tmp_path / "saved.weights.h5")
     other = seeded(keras.Input((6,)), layers.Dense(8), layers.Dense(3), seed=5)
     other.load_weights(tmp_path / "saved.weights.h5")

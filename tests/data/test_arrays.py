@@ -106,6 +106,13 @@ def test_a_misspelt_optional_array_is_pointed_out(load, npz):
     assert data.notices == ("The array 'w_trian' is not used. Did you mean 'w_train'?",)
 
 
+def test_an_autoencoders_unscaled_targets_are_pointed_out(load, tmp_path):
+    x = np.full((4, 2, 2), 200, "uint8")
+    for y, notices in ((x, 1), (x / 255, 0)):
+        np.savez(tmp_path / "same.npz", x_train=x, y_train=y)
+        assert len(load("arrays", "regression", path=tmp_path / "same.npz").notices) == notices
+
+
 def test_the_fingerprint_follows_the_content_and_not_the_path(load, npz):
     def fingerprint(name="data.npz", **change):
         path = npz(name, **{"x_train": X, "y_train": Y, **change})

@@ -182,9 +182,13 @@ def test_other_files_are_read_with_the_training_files_scaling(load, table, write
     expected = everything(data.train)[0][[3, 0]]
     info = DataInfo.from_json(data.info.to_json())
     unlabelled = write("Rooms;note;city;size\n2;x;;77\n\n3;y;Zürich;1250,5\n", "new.csv")
-    ((rows, x),) = read_inputs(unlabelled, info)
+    ((rows, x),) = read_inputs(unlabelled, info, notify=pytest.fail)
     assert rows == ["2", "4"]
     np.testing.assert_array_equal(x, expected)
+
+    notices = []
+    list(read_inputs(write("rooms,city,size\n2,Oslo,7\n", "new.csv"), info, notify=notices.append))
+    assert "'city' has 1 cell with a category that training never saw, such as 'Oslo'" in notices[0]
 
     labelled = write("kind,rooms,city,size\nhouse,2,,77\nhouse,3,Zürich,1250.5\n", "other.csv")
     evaluated = load("csv", path=labelled, label="kind", saved=info)

@@ -78,3 +78,9 @@ def test_what_cannot_be_served_is_explained(custom, returned, message):
 def test_an_endless_dataset_is_refused(custom):
     with pytest.raises(UserError, match="never ends"):
         custom(tf.data.Dataset.from_tensor_slices((X, Y)).repeat())
+
+
+def test_a_batched_dataset_is_pointed_out(custom):
+    examples = tf.data.Dataset.from_tensor_slices((np.ones((6, 2)), np.arange(6) % 2))
+    assert not custom(examples).notices
+    assert "looks batched" in custom(examples.batch(3)).notices[0]

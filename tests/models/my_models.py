@@ -42,6 +42,15 @@ class OwnLoss(Subclassed):
         return 2 * super().compute_loss(*arguments, **options)
 
 
+class WithoutOptions(keras.Model):
+    def __init__(self, classes=3):
+        super().__init__()
+        self.head = layers.Dense(classes)
+
+    def call(self, x):
+        return self.head(x)
+
+
 class Unsavable(keras.Model):
     def __init__(self, body):
         super().__init__()

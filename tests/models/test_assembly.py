@@ -60,12 +60,22 @@ def test_a_target_gets_its_keys_and_the_facts_that_it_names(assembled):
             ["model._target_=my_models.Unsavable", "+model.body={_target_:builtins.object}"],
             "get_config",
         ),
-        (["callbacks=[{_target_:my_models.Doubled}]"], "not a Keras Callback"),
     ],
 )
 def test_users_code_that_cannot_train_is_refused(assembled, keys, message):
     with pytest.raises(UserError, match=message):
         assembled(*keys)
+
+
+def test_a_model_that_keras_could_not_load_again_is_pointed_out(assembled):
+    assert not assembled("model._target_=my_models.Subclassed").data.notices
+    parts = assembled("model._target_=my_models.WithoutOptions")
+    assert "WithoutOptions.__init__ takes **kwargs" in parts.data.notices[0]
+    parts.model.save("m.keras")
+    with pytest.raises(UserError, match=r"take \*\*kwargs"):
+        assembled(
+            "model=file", "model.path=m.keras", "model.custom_objects=[my_models.WithoutOptions]"
+        )
 
 
 def save(*stack):

@@ -154,6 +154,30 @@ def test_inputs_that_do_not_fit_the_model_are_named():
         check_vocabulary(keras.Sequential([layers.Embedding(8, 2)]), problem)
 
 
+def test_a_failed_operation_is_described_by_its_cause():
+    with pytest.raises(UserError, match=r"indices\[0\] = 9 is not in \[0, 4\)") as caught:
+        probe(
+            keras.Sequential([keras.Input((), dtype="int32"), layers.Embedding(4, 2)]),
+            tf.constant([9]),
+        )
+    assert "File" not in str(caught.value)
+
+
+@pytest.mark.parametrize("head", ["two logits", "one logit", "sigmoid", "three labels"])
+def test_yes_or_no_metrics_get_the_probability_from_any_head(head):
+    generator = np.random.default_rng(0)
+    shape = (40, 3) if head == "three labels" else (40,)
+    z, labels = generator.normal(size=shape).astype("float32"), generator.integers(-1, 2, shape)
+    chance = 1 / (1 + np.exp(-z))
+    outputs = {"two logits": np.stack([-z / 2, z / 2], -1), "sigmoid": chance[:, None]}.get(head, z)
+    kinds = [{"_target_": f"keras.metrics.{name}"} for name in ("Recall", "BinaryAccuracy", "AUC")]
+    found = Outputs(outputs.shape[1:], "sigmoid" if head == "sigmoid" else None)
+    goal = objective(TaskConfig(metrics=kinds), found, problem_for(labels), labels)
+    plain = keras.metrics.AUC()(labels[labels >= 0], chance[labels >= 0])
+    expected = [(z > 0)[labels == 1].mean(), ((z > 0) == labels)[labels >= 0].mean(), float(plain)]
+    assert [float(one(labels, outputs)) for one in goal.metrics[1:]] == pytest.approx(expected)
+
+
 def power_error(y_true, y_pred, power):
     return tf.reduce_mean(tf.abs(y_true - y_pred) ** power, axis=-1)
 
@@ -189,6 +213,7 @@ def test_users_losses_and_metrics_may_be_classes_or_functions():
         ({"loss": {"_target_": f"{__name__}.batch_mean"}}, "a value per example"),
         ({"loss": {"_target_": "keras.losses.Huber", "detla": 1}}, "Did you mean 'delta'"),
         ({"loss": {"_target_": "keras.layers.ReLU"}}, "Name a Keras Loss"),
+        ({"metrics": [{"_target_": "keras.metrics.AUC"}]}, "two classes apart, and the data has 3"),
         ({"metrics": [{"_target_": "keras.metrics.Accuracy"}]}, "task.metrics.0"),
         (
             {"metrics": [{"_target_": "keras.metrics.SparseCategoricalAccuracy", "name": "loss"}]},

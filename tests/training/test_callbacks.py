@@ -7,8 +7,9 @@ import keras
 import pytest
 
 from gacli.errors import UserError
+from gacli.training.callback_setup import make_callbacks
 from gacli.training.callbacks import UserCallbacks
-from tests.harness import assert_same_run
+from tests.harness import assert_same_run, configure
 from tests.training.watchers import Diary
 
 
@@ -87,9 +88,45 @@ def test_a_callback_saves_the_plain_model_under_either_wrapper(overshooting, tmp
     assert model.get_weights()[0].item() == pytest.approx(1 - 0.8**12)
 
 
-def test_a_second_way_to_resume_is_refused(overshooting, tmp_path):
-    with pytest.raises(UserError, match=r"callbacks\.0: BackupAndRestore .* resume=auto"):
-        overshooting.train(callbacks(stock("BackupAndRestore", backup_dir=tmp_path)))
+def test_under_ema_callbacks_keep_the_weights_that_were_scored(overshooting):
+    keepers = callbacks(
+        stock("ModelCheckpoint", filepath="'{run_dir}/{epoch}.keras'"),
+        stock("EarlyStopping", patience=5, restore_best_weights="true"),
+    )
+    run = overshooting.train(keepers, "optimizer.use_ema=true", "optimizer.ema_momentum=0.5")
+    average = 0.2
+    for step in (2, 3, 4):
+        average = (average + 1 - 0.8**step) / 2
+    saved = keras.saving.load_model(run.folder.path / "1.keras")
+    assert [saved.get_weights()[0].item(), run.weights[0].item()] == pytest.approx([average] * 2)
+    assert run.result["metrics"]["val_mae"] == pytest.approx(abs(average - 0.5), abs=1e-6)
+    assert "scored anew" in run.notices
+
+
+def test_a_function_can_be_an_argument(overshooting):
+    halve = "{_target_: tests.training.watchers.scaled, _partial_: true, factor: 0.5}"
+    run = overshooting.train(callbacks(stock("LearningRateScheduler", schedule=halve)))
+    rates = [record["learning_rate"] for record in run.records[::4]]
+    assert rates == pytest.approx([0.05, 0.025, 0.0125])
+    assert "scored anew" not in run.notices
+
+
+@pytest.mark.parametrize(
+    ("callback", "keys", "message"),
+    [
+        (stock("BackupAndRestore", backup_dir="never"), [], "resume=auto"),
+        (stock("SwapEMAWeights"), [], "save the average"),
+        (stock("ReduceLROnPlateau"), ["schedule=cosine"], "so does `schedule`"),
+        (stock("ReduceLROnPlateau"), ["schedule.warmup_steps=1"], "so does `schedule`"),
+        (stock("EarlyStopping", monitor="val_mea"), [], "Did you mean 'val_mae'"),
+        (stock("EarlyStopping"), ["validation.every_steps=3"], "a divisor of 4"),
+        ("{_target_: keras.layers.ReLU}", [], "not a Keras Callback"),
+    ],
+)
+def test_a_callback_that_could_not_work_is_refused(tmp_path, callback, keys, message):
+    config = configure(["dataset=fashion_mnist_small", "model=mlp", callbacks(callback), *keys])
+    with pytest.raises(UserError, match=rf"^callbacks\.0.*{message}"):
+        make_callbacks(config, tmp_path, ["loss", "val_loss", "val_mae"], steps_per_epoch=4)
 
 
 def test_only_the_chief_writes_but_all_workers_end_their_calls_alike():

@@ -158,6 +158,14 @@ def test_changed_data_is_refused(recipe, stopped, tmp_path):
     assert (stopped.metrics.read_bytes(), stopped.result.read_bytes()) == before
 
 
+def test_an_edited_model_is_refused_by_its_layer(recipe, stopped, tmp_path):
+    model = keras.saving.load_model(recipe.path / "model.keras")
+    model.layers[3].rate = 0.5
+    model.save(tmp_path / "edited.keras")
+    with pytest.raises(UserError, match=r"'dropout.*' had rate=0\.3, and now has 0\.5"):
+        recipe.train(f"model.path={tmp_path / 'edited.keras'}", folder=stopped)
+
+
 def test_the_timer_checkpoints_by_default(tmp_path):
     recipe = Recipe(tmp_path, mlp(), *vectors(), "global_batch_size=16", "epochs=2")
     assert checkpoints(recipe.train().folder) == [8]

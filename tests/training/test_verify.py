@@ -24,6 +24,7 @@ def test_a_sound_recipe_passes_and_leaves_no_run(gacli, tmp_path):
         "accum_steps=3",
         "model.dropout=0.2",
         "precision=mixed_bfloat16",
+        "callbacks=[{_target_:keras.callbacks.CSVLogger,filename:epochs.csv}]",
     )
     assert done.code == 0, done.output
     assert 0 < drift_in(done.output) <= 1e-4

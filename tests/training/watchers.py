@@ -10,6 +10,10 @@ def halve_the_rate_each_epoch():
     return keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
 
 
+def scaled(epoch, rate, factor):
+    return rate * factor
+
+
 def announce_pid():
     Path("pid.tmp").write_text(str(os.getpid()))
     Path("pid.tmp").replace("pid")

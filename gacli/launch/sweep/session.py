@@ -109,7 +109,7 @@ class Session:
         self.had_failure = True
         # A refused resume must not undo a finished job, and a full disk must not end the sweep.
         if not job.standing().is_done:
-            with suppress(OSError, ValueError):
+            with suppress(OSError, GacliError):
                 job.folder.update_result(status="failed", error=cause)
         if not self.is_copy:
             self.board.place(job, Standing("failed", cause=cause))

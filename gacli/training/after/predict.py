@@ -1,6 +1,6 @@
 """`gacli predict`: a run's model applied to new files."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +22,24 @@ def predict(
     destination: Destination,
     top: int | None,
     sampling: dict[str, Any],
-) -> int:
-    """Write a record per input, and return how many there were."""
+) -> tuple[int, list[str]]:
+    """Write a record per input. Return how many there were, and notices about them."""
     trained = open_trained(config, model_path)
     if config.task.name == "language_model":
-        return write_records(continuations(trained, source, **sampling), destination)
+        return write_records(continuations(trained, source, **sampling), destination), []
     if tf.nest.is_nested(trained.example):
         raise UserError(
             "This model takes several inputs, which only its own dataset can read. Use "
             "`gacli export`, or load model.keras in Python."
         )
-    return write_records(predictions(trained, Path(source), top), destination)
+    notices: list[str] = []
+    records = predictions(trained, Path(source), top, notices.append)
+    return write_records(records, destination), notices
 
 
-def predictions(trained: Trained, path: Path, top: int | None) -> Iterator[Record]:
+def predictions(
+    trained: Trained, path: Path, top: int | None, notify: Callable[[str], None]
+) -> Iterator[Record]:
     head = trained.head
 
     @tf.function(
@@ -46,7 +50,11 @@ def predictions(trained: Trained, path: Path, top: int | None) -> Iterator[Recor
         return tf.nn.softmax(head.logits(outputs)) if head else tf.cast(outputs, tf.float32)
 
     batches = read_inputs(
-        path, trained.info, tokenizer=trained.tokenizer, batch_size=trained.micro_batch_size
+        path,
+        trained.info,
+        tokenizer=trained.tokenizer,
+        batch_size=trained.micro_batch_size,
+        notify=notify,
     )
     for names, inputs in batches:
         outputs = forward(inputs).numpy()
@@ -70,8 +78,9 @@ def likeliest(probabilities: np.ndarray, classes: np.ndarray, top: int | None) -
         "class": classes[probabilities.argmax(axis=-1)].tolist(),
         "probability": short(probabilities.max(axis=-1)),
     }
-    if probabilities.ndim > 1:  # a label per token or pixel
-        return best
+    if probabilities.ndim > 1:  # several labels, or one per token or pixel
+        second = {"probabilities": {str(classes[1]): short(probabilities[..., 1])}}
+        return best | second if len(classes) == 2 else best
     if top is None:
         return best | {
             "probabilities": dict(zip(classes.tolist(), short(probabilities), strict=True))
