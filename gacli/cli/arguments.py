@@ -25,12 +25,22 @@ class Parser(argparse.ArgumentParser):
         hint = ""
         if message.startswith("unrecognized arguments: "):
             typed = message.split()[2].partition("=")[0]
-            hint = did_you_mean(typed, self._option_string_actions)
-            if not hint and typed.startswith("--"):
-                hint = (
-                    f" Config keys are set without dashes, as in {typed[2:].replace('-', '_')}=..."
-                )
+            hint = self._hint(typed)
         raise UserError(f"{message[0].upper()}{message[1:]}.{hint} See `{self.prog} --help`.")
+
+    def _hint(self, flag: str) -> str:
+        flags, key = self._option_string_actions, flag.lstrip("-").replace("-", "_")
+        if flag in ("--config-path", "-cp") and "--config-dir" in flags:
+            return " Use --config-dir."
+        if hint := did_you_mean(flag, flags):
+            return hint
+        from gacli.config.explain import SYNONYMS
+        from gacli.config.keys import known_keys
+        from gacli.config.sources import GROUPS
+
+        key = SYNONYMS.get(key, key)
+        is_key = flag.startswith("--") and (key in GROUPS or key in known_keys())
+        return f" Config keys are set without dashes, as in {key}=..." if is_key else ""
 
 
 def parser(command: str, add_help: bool = True) -> Parser:

@@ -15,7 +15,7 @@ from gacli.errors import UserError
 # Bash splits words at `=`, and replaces only what follows it. Paths fall back to the shell.
 _BASH = """\
 _gacli() {
-    local IFS=$'\\n' line=${COMP_LINE:0:COMP_POINT}
+    local IFS=$'\\n' line=${COMP_LINE:0:$COMP_POINT}
     COMPREPLY=($(COMP_LINE=$line gacli -sc query=bash 2>/dev/null))
     if [[ ${line##* } == *=* && $COMP_WORDBREAKS == *=* ]]; then
         COMPREPLY=("${COMPREPLY[@]#*=}")
@@ -25,10 +25,14 @@ _gacli() {
     fi
 }
 complete -o nospace -o default -F _gacli gacli"""
+_ZSH = """\
+autoload -U compinit bashcompinit
+(( $+functions[compdef] )) || compinit
+bashcompinit"""
 _FISH = "complete -c gacli -a '(COMP_LINE=(commandline -cp) gacli -sc query=fish 2>/dev/null)'"
 SCRIPTS = {
     "install=bash": _BASH,
-    "install=zsh": f"autoload -U +X bashcompinit && bashcompinit\n{_BASH}",
+    "install=zsh": f"{_ZSH}\n{_BASH}",
     "install=fish": _FISH,
     "uninstall=bash": "complete -r gacli",
     "uninstall=zsh": "compdef -d gacli",
@@ -59,10 +63,11 @@ def _candidates(before: list[str], word: str) -> list[str]:
         return [*COMMANDS, "--help", "--version"]
     if before == ["ls"]:
         return list(GROUPS)
-    if before[0] not in COMPOSING or before[-1] in ("--config-dir", "-cd"):
+    after_folder = before[0] == "resume" and len(before) > 1
+    if not (before[0] in COMPOSING or after_folder) or before[-1] in ("--config-dir", "-cd"):
         return []
     if word.startswith("-"):
-        return list(FLAGS)
+        return [] if after_folder else list(FLAGS)
     key, equals, values = word.partition("=")
     if not equals:
         names = [*(f"{name}=" for name in known_keys()), *(f"{group}=" for group in GROUPS)]

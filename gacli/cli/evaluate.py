@@ -16,7 +16,11 @@ def run(arguments: list[str]) -> int:
     command = parser("evaluate")
     command.add_argument("dir", type=Path, metavar="DIR", help="the run's folder")
     command.add_argument(
-        "overrides", nargs="*", metavar="OVERRIDES", help="other data, as in dataset.path=new.csv"
+        "overrides",
+        nargs="*",
+        default=[],
+        metavar="OVERRIDES",
+        help="other data, as in dataset.path=new.csv",
     )
     command.add_argument("--best", action="store_true", help="use best.keras, not model.keras")
     command.add_argument("--json", action="store_true", help="print JSON, not tables")

@@ -14,6 +14,7 @@ def run(arguments: list[str]) -> int:
         "overrides",
         metavar="OVERRIDES",
         nargs="*",
+        default=[],
         help="another layout (strategy, accum_steps ...), or more epochs or max_steps",
     )
     given = options.parse_intermixed_args(arguments)

@@ -6,6 +6,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from gacli.config.batch import plan_batches
 from gacli.config.compose import resolve
+from gacli.config.idle import idle_keys
 from gacli.config.loader import Loader
 from gacli.config.schema import DEFAULT_EPOCHS, Config
 from gacli.config.sources import GROUPS
@@ -83,4 +84,5 @@ def plan(config: Config, composed: DictConfig) -> str:
         "seed": config.seed,
         "folder": config.run_dir or f"a new one under {outputs_root()}/",
     }
-    return "\n".join(f"{name:<14}{text}" for name, text in rows.items())
+    lines = [*rows.items(), *(("warning", text) for text in idle_keys(config))]
+    return "\n".join(f"{name:<14}{text}" for name, text in lines)

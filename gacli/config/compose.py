@@ -24,16 +24,33 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     add_folder_arguments(parser)
 
 
+class _Once(argparse.Action):
+    """argparse would drop the earlier value without a word."""
+
+    def __call__(self, _: Any, given: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(given, self.dest) not in (None, value):
+            raise UserError(
+                f"{flag} is given twice. Keep one: --config-name takes an absolute path, and "
+                "hydra.searchpath adds folders of options."
+            )
+        setattr(given, self.dest, value)
+
+
 def add_folder_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config-dir",
         "-cd",
+        action=_Once,
         type=lambda text: Path(text).expanduser().absolute(),
         metavar="DIR",
         help="a folder of your own configs and options",
     )
     parser.add_argument(
-        "--config-name", "-cn", metavar="NAME", help="the primary config in that folder"
+        "--config-name",
+        "-cn",
+        action=_Once,
+        metavar="NAME",
+        help="the primary config in that folder",
     )
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
@@ -90,6 +90,9 @@ class Loader(ConfigLoaderImpl):
         self._overridden = {key_of(line) for line in overrides}
         try:
             lines = [self._for_hydra(line, run_mode) for line in overrides]
+            if self._overlay:  # An experiment chooses options too.
+                defaults = self.compute_defaults_list(config_name, lines, run_mode)
+                self._overridden |= set(defaults.overrides.override_choices)
             config = load(lines)
             if replaced := _replaced_options(config):
                 kept = [line for line in lines if key_of(line) not in replaced]
@@ -103,6 +106,13 @@ class Loader(ConfigLoaderImpl):
         # Sweepers and launchers read these back, and expect what the user wrote.
         task = [line for line in overrides if not parse(line).is_hydra_override()]
         config.hydra.overrides.task = task
+        naming = config.hydra.job.config.override_dirname
+        config.hydra.job.override_dirname = get_overrides_dirname(
+            list(map(parse, task)),
+            [*naming.exclude_keys, "run_dir"],
+            naming.item_sep,
+            naming.kv_sep,
+        )
         with open_dict(config):
             _fill_defaults(config, Config)
             _honour_hydra_keys(config)
@@ -147,11 +157,11 @@ def _find_primary(config_dir: Path | None, name: str | None) -> Path | None:
     """The user's own primary config, if there is one."""
     if config_dir is not None and not config_dir.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
-    if config_dir is None and name in (None, "config"):
+    if config_dir is None and name is None:
         return None
     folder = config_dir or Path.cwd()
     found = find_file(folder, name or "config")
-    if found is None and name is not None:
+    if found is None and name is not None and (config_dir or name != "config"):
         there = [path.stem for path in folder.iterdir() if path.suffix in SUFFIXES]
         raise UserError(
             f"--config-name {name}: {folder} holds no such YAML file."

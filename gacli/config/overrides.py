@@ -65,6 +65,11 @@ def from_shell(argument: str, sweeping: bool = False) -> str:
     try:
         parse(argument)
     except HydraException as error:
+        if sweeping and "Unknown function" in str(error):
+            raise UserError(
+                f"Cannot read '{argument}': Hydra has no such function. Write a,b,c, range(a,b), "
+                "interval(a,b), or for a log scale tag(log,interval(a,b))."
+            ) from error
         if value.startswith(("[", "{", "'", '"')) or _FUNCTION.fullmatch(value):
             raise UserError(
                 f"Cannot read '{argument}': {str(error).splitlines()[-1] or 'bad syntax'}. Lists "

@@ -15,7 +15,7 @@ from gacli.config.saved import write_config
 from gacli.config.schema import Config
 from gacli.errors import GacliError, UserError
 from gacli.launch.child import Crashed
-from gacli.launch.resuming import Continuation, plan_continuation
+from gacli.launch.resuming import Continuation, plan_continuation, read_run
 from gacli.launch.signals import Stop
 from gacli.launch.supervisor import Outcome, Supervisor
 from gacli.launch.wording import describe, resume_command
@@ -74,6 +74,7 @@ def _plan(job: Job) -> Continuation:
         )
     if job.resume or job.config.resume == "auto":
         return plan_continuation(job.config, folder)
+    read_run(folder)
     raise UserError(
         f"{folder.path} already holds a run. Continue it with `{resume_command(folder.path)}` "
         "or resume=auto, or choose another run_dir."
@@ -106,8 +107,15 @@ def _train(
         return outcome
     _record(outcome, folder)
     if isinstance(ended.error, Crashed):
-        return replace(outcome, cause=f"{outcome.cause}\nThe details are in {folder.log}.")
+        cause = f"{outcome.cause}{_limit_hint(order.config, str(outcome.cause))}"
+        return replace(outcome, cause=f"{cause}\nThe details are in {folder.log}.")
     return outcome
+
+
+def _limit_hint(config: Config, cause: str) -> str:
+    if config.memory_limit and "SIGSEGV" in cause:
+        return " TensorFlow crashes so when the data alone fills memory_limit. Try a higher one."
+    return ""
 
 
 def _cluster(config: Config) -> Cluster | None:

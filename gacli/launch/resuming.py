@@ -7,6 +7,7 @@ from gacli.config.order import Order
 from gacli.config.recipe import recipe
 from gacli.config.saved import read_config
 from gacli.config.schema import Config
+from gacli.config.sources import read_mapping
 from gacli.errors import UserError
 from gacli.phrases import counted
 from gacli.runs.events import Notice
@@ -27,6 +28,12 @@ def read_run(folder: RunFolder) -> dict[str, Any]:
     if not folder.config.is_file():
         state = "has no config.yaml" if folder.path.is_dir() else "is not a folder"
         raise UserError(f"There is no run to resume: {folder.path} {state}.")
+    # gacli writes every key. A resume would replace a hand-written file with such a one.
+    if not folder.result.exists() and "import_dir" not in read_mapping(folder.config):
+        raise UserError(
+            f"{folder.path} holds a config.yaml of your own, and no run. Name it with "
+            "--config-dir, and give the run another folder."
+        )
     return folder.read_result()
 
 
@@ -46,12 +53,17 @@ def plan_continuation(config: Config, folder: RunFolder) -> Continuation:
                 f"{counted(after, 'step')}. A resume can only extend a run: raise epochs or "
                 "max_steps, or start a new run."
             )
+        finished = result.get("status") == "finished"
+        if after > before and finished and (reason := result.get("stopped_early")):
+            return Continuation(None, (Notice(f"The run stopped early, for good: {reason}."),))
         if after > before:
             notices = (Notice(_describe_extension(config, before, after)),)
         elif (config.epochs, config.max_steps) != (saved.epochs, saved.max_steps):
             notices = (Notice(f"With {_limits(config)}, the run still ends at step {after:,}."),)
-        if after == before and result.get("status") == "finished":
+        if after == before and finished:
             return Continuation(None, notices)
+    if result.get("steps") and not any(folder.checkpoints.glob("step-*")):
+        notices += (Notice("The run has no checkpoint, so it starts over.", warning=True),)
     return Continuation(_order_from_last_split(config, saved, result, folder), notices)
 
 
@@ -73,11 +85,18 @@ def adopt_resolved(config: Config, saved: Config) -> Config:
     return config.model_copy(update=changes)
 
 
-def _refuse_another_recipe(config: Config, saved: Config, folder: RunFolder) -> None:
+def differences(saved: Config, config: Config) -> dict[str, str]:
+    """A line for each key of the recipe that has changed."""
     old, new = recipe(saved), recipe(config)
-    changed = [key for key in old | new if key not in LIMITS and old.get(key) != new.get(key)]
-    if changed:
-        lines = [f"  {key}: {old.get(key)} in the run, {new.get(key)} now" for key in changed]
+    return {
+        key: f"  {key}: {old.get(key)} in the run, {new.get(key)} now"
+        for key in old | new
+        if old.get(key) != new.get(key)
+    }
+
+
+def _refuse_another_recipe(config: Config, saved: Config, folder: RunFolder) -> None:
+    if lines := [line for key, line in differences(saved, config).items() if key not in LIMITS]:
         raise UserError(
             f"Cannot resume {folder.path} with another recipe:\n" + "\n".join(lines) + "\n"
             "A resume may change the layout, and raise epochs or max_steps. For another recipe, "

@@ -94,7 +94,7 @@ def _train(job: Job, stop: Stop) -> Outcome:
         result = folder.read_result()
         verb = "Finished" if outcome.trained else "This run has already finished"
         steps, metrics = counted(result["steps"], "step"), describe_metrics(result["metrics"])
-        say(f"{verb} after {steps}: {metrics}", style="bold")
+        display.screen.say_figures(f"{verb} after {steps}: {metrics}", style="bold")
     if outcome.status == "finished" or (outcome.status == "failed" and outcome.trained):
         say(f"The run's folder: {folder.path}")
     return outcome

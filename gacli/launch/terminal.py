@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemaini
 from rich.progress import Progress as Bar
 
 from gacli.launch.wording import describe
-from gacli.runs.events import Event, Notice, Progress, Started
+from gacli.runs.events import Event, Notice, Progress, Scored, Started
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -27,6 +27,16 @@ class Screen(Console):
             self.print(text.encode(self.encoding, "replace").decode(self.encoding), style=style)
         except OSError:
             self.on_broken_pipe()
+
+    def say_figures(self, text: str, style: str | None = None) -> None:
+        """A terminal would break a long line in mid-number, so break it at a double space."""
+        lines = [""]
+        for field in text.split("  "):
+            if self.is_terminal and lines[-1] and len(lines[-1]) + 2 + len(field) > self.width:
+                lines.append(f"  {field}")
+            else:
+                lines[-1] += f"  {field}" if lines[-1] else field
+        self.say("\n".join(lines), style)
 
     def on_broken_pipe(self) -> None:
         self.quiet = True
@@ -69,6 +79,9 @@ class Display:
     def show(self, event: Event) -> None:
         if isinstance(event, Progress):
             self._advance(event)
+            return
+        if isinstance(event, Scored):
+            self.screen.say_figures(describe(event))
             return
         if isinstance(event, Started):
             self._total_steps = event.total_steps

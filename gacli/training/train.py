@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from gacli.config.batch import plan_batches
+from gacli.config.idle import idle_keys
 from gacli.config.schema import Config
 from gacli.errors import Diverged
 from gacli.models.blueprint import blueprint, check_same_model
@@ -114,6 +115,7 @@ def _prepare(engine: Engine, folder: RunFolder, link: Link) -> Loop:
     position.blueprint = layers
     warnings = layout_warnings(config, parts.model, engine.step.survey, engine.plan.is_split)
     position.split_invariant &= not warnings
+    warnings = [*warnings, *idle_keys(config)]
 
     sentence = f"{engine.plan.describe()}; {counted(engine.steps_per_epoch, 'step')} per epoch"
     on_trial = engine.plan.accum_steps if config.accum_steps == "auto" else None

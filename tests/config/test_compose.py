@@ -3,6 +3,7 @@ import pickle
 import pytest
 
 from gacli.config.compose import compose
+from gacli.config.idle import idle_keys
 from gacli.config.recipe import recipe
 from gacli.errors import UserError
 
@@ -94,6 +95,7 @@ def test_a_target_of_ones_own_drops_the_keys_of_the_option_it_replaces():
         ("seed=${nowhere}", "'nowhere' not found"),
         ("seed=${seed}", "Recursive"),
         ("model.hidden=[1,", "Lists are written [a,b]"),
+        ("task.loss=mae", "_target_"),
         ("optimizer=null", "optimizer"),
         ("hydra.job.chdir=true", "Remove hydra.job.chdir"),
         (f"+x={'[' * 5000}{']' * 5000}", "limit of 32 levels"),
@@ -110,6 +112,28 @@ def test_every_mistake_is_reported_at_once():
 
 def test_hydras_own_key_for_the_folder_is_honoured(tmp_path):
     assert compose([f"hydra.run.dir={tmp_path}"]).run_dir == tmp_path
+
+
+@pytest.mark.parametrize("key", ["run_dir", "hydra.run.dir"])
+def test_a_folder_can_be_named_by_the_overrides(key):
+    config = compose([f"{key}=runs/${{hydra:job.override_dirname}}", "seed=2", "model=cnn"])
+    assert config.run_dir.name == "model=cnn,seed=2"
+
+
+@pytest.mark.parametrize(
+    ("key", "other"),
+    [
+        ("optimizer.ema_momentum=0.5", "optimizer.use_ema=true"),
+        ("optimizer.nesterov=true", "optimizer.momentum=0.9"),
+        ("adaptive_clipping.eps=1", "adaptive_clipping.enabled=true"),
+        ("batch_norm.group_size=4", "batch_norm.mode=ghost"),
+        ("validation.min_delta=1", "validation.patience=3"),
+    ],
+)
+def test_a_key_that_waits_for_another_is_named(key, other):
+    (sentence,) = idle_keys(compose(["optimizer=sgd", key]))
+    assert sentence.startswith(key.partition("=")[0]) and other in sentence
+    assert not idle_keys(compose(["optimizer=sgd", key, other]))
 
 
 def test_the_recipe_holds_what_decides_the_weights_and_nothing_else():

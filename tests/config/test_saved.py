@@ -42,6 +42,19 @@ def test_either_key_of_the_split_replaces_both(saved, tmp_path, override, split)
     assert (config.accum_steps, config.micro_batch_size) == split
 
 
+def test_an_experiments_options_replace_the_saved_sections(saved, tmp_path):
+    saved("optimizer=lion", "seed=5")
+    config = read_config(tmp_path / "config.yaml", ["experiment=mnist_accumulate"])
+    assert config == compose(["experiment=mnist_accumulate", "seed=5"])
+
+
+def test_a_run_is_repeated_from_inside_its_folder(saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert compose(["--config-name", "config"]) == compose([])
+    saved("seed=5")
+    assert (compose(["--config-name", "config"]).seed, compose([]).seed) == (5, 0)
+
+
 def test_files_and_modules_are_found_from_another_working_folder(saved, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "project").mkdir()

@@ -74,6 +74,7 @@ def test_a_primary_config_may_list_its_own_options(with_files):
     ("files", "arguments", "expected"),
     [
         ({"config.yaml": "epoch: 3"}, [], "Did you mean 'epochs'"),
+        ({}, ["-cd", "another"], "--config-dir is given twice"),
         ({"config.yaml": "epochs:3"}, [], "a space after each colon"),
         ({"config.yaml": "model: cnn"}, [], "override /model: cnn"),
         ({"config.yaml": "defaults: config"}, [], "must be a list"),

@@ -77,6 +77,24 @@ def test_a_resume_that_the_training_process_refuses_changes_only_the_log(gacli, 
     assert [path.name for path in after if after[path] != before.get(path)] == ["train.log"]
 
 
+def test_a_folder_of_ones_own_configs_is_not_taken_for_a_run(gacli, tmp_path):
+    Path("config.yaml").write_text("epochs: 1  # mine")
+    for command in (["resume", "."], ["train", "run_dir=."], ["train", "run_dir=.", "resume=auto"]):
+        run = gacli(*command)
+        assert (run.code, "a config.yaml of your own" in run.output) == (2, True)
+    assert snapshot(tmp_path) == {tmp_path / "config.yaml": b"epochs: 1  # mine"}
+
+
+def test_an_extension_says_when_it_cannot_go_on_from_the_end(finished):
+    folder = RunFolder(finished)
+    longer = read_config(folder.config, ["epochs=5"])
+    shutil.rmtree(folder.checkpoints)
+    assert "starts over" in plan_continuation(longer, folder).notices[-1].text
+    folder.update_result(stopped_early="stopped by a callback")
+    plan = plan_continuation(longer, folder)
+    assert (plan.order, "stopped early" in plan.notices[0].text) == (None, True)
+
+
 def test_more_epochs_extend_a_run(gacli, finished):
     run = gacli("resume", finished, "epochs=4")
     assert "Extending the run from 12 to 16 steps. The schedule is constant" in run.output

@@ -100,6 +100,15 @@ def test_a_resumed_and_extended_search_equals_an_unbroken_one(gacli, trainer, su
     assert summary("other")[0][RATE] != summary("whole")[0][RATE]
 
 
+def test_a_search_does_not_go_on_with_an_edited_recipe(gacli, trainer):
+    Path("mine.yaml").write_text("model: {hidden: [32]}")
+    assert gacli("search", SPACE, "-cn", "mine", "search.trials=1", "run_dir=s").code == 0
+    Path("mine.yaml").write_text("model: {hidden: [64]}")
+    answer = gacli("resume", "s", "search.trials=2")
+    assert (answer.code, trainer.numbers) == (2, [0])
+    assert "model.hidden: [32] in the run, [64] now" in answer.output
+
+
 def test_a_study_of_a_later_format_is_refused(gacli, trainer):
     gacli("search", SPACE, "search.trials=1", "run_dir=s")
     with closing(sqlite3.connect("s/study.db")) as database, database:
@@ -121,6 +130,10 @@ def test_a_study_of_a_later_format_is_refused(gacli, trainer):
         (f"{RATE}=tag(lg,interval(0,1))", "the only tag is 'log'"),
         (f"{RATE}=interval(1,0)", "the smaller first"),
         ("model.dropout=interval(0,1.5)", "model.dropout=1.5"),
+        (f"{RATE}=loguniform(1e-5,1)", "tag(log,interval(a,b))"),
+        (f"{SPACE} +hydra.sweeper.n_trials=3", "see the search.* keys"),
+        (f"{SPACE} +hydra.launcher.n_jobs=2", "sweep.parallel"),
+        ("seed=0,1 run_dir=runs/${seed}", "cannot follow seed"),
         ("epochs=interval(1,5)", "int(interval("),
         ("model.dropuot=interval(0,0.5)", "Did you mean 'model.dropout'?"),
     ],

@@ -105,6 +105,14 @@ def test_a_moved_sweep_resumes_from_elsewhere_with_its_frozen_configs(
     assert [row["status"] for row in summary("moved")] == ["finished"] * 3
 
 
+def test_after_an_edit_only_the_frozen_config_is_offered(gacli, trainer, interrupted):
+    Path("mine.yaml").write_text("epochs: 9")
+    again = gacli("train", "-m", "seed=0,1,2", "-cn", "mine", "run_dir=s", "resume=auto")
+    assert (again.code, "epochs: 4 in the run, 9 now" in again.output) == (2, True)
+    command = gacli("resume", "s").output.partition("Repeat it with:\n")[2].splitlines()[0]
+    assert compose(shlex.split(command)[2:]) == read_config(Path("s/0/config.yaml"))
+
+
 def test_more_epochs_extend_every_job(gacli, trainer, interrupted, summary):
     assert gacli("resume", "s", "epochs=6").code == 0
     assert [row["steps"] for row in summary("s")] == ["6"] * 3

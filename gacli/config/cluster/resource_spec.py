@@ -22,6 +22,11 @@ SSH_KEYS = ("username", "port", "key_file", "python_venv", "shared_envs")
 
 def read_resource_spec(path: Path, first_port: int | None = None) -> tuple[Member, ...]:
     """The spec's nodes, with the chief first."""
+    if not path.exists():
+        raise UserError(
+            f"strategy.resource_spec: there is no file {path}. Give its path, or do without it "
+            "by strategy=auto."
+        )
     given = read_yaml(path)
     try:
         spec = _keys(given, "the file", ("nodes", "ssh"))

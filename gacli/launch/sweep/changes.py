@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from gacli.config.loader import SPLIT_KEYS
 from gacli.config.overrides import key_of
 from gacli.config.saved import read_config
+from gacli.config.sources import GROUPS
 from gacli.errors import UserError
 from gacli.launch.layout import check_batches
-from gacli.launch.resuming import LIMITS, plan_continuation
-from gacli.launch.sweep.plan import Plan
-from gacli.runs.sweep_folder import SweepFolder
+from gacli.launch.resuming import LIMITS, adopt_resolved, differences, plan_continuation
+from gacli.launch.sweep.plan import Plan, superseded
+from gacli.runs.sweep_folder import SweepFolder, SweepJob
 
 # The study's trials were sampled, stopped and scored by these.
 FIXED_IN_A_SEARCH = ("search.sampler", "search.metric", "search.direction", "search.seed", *LIMITS)
@@ -49,3 +50,30 @@ def check_each_job(folder: SweepFolder, changes: Sequence[str]) -> None:
             config = read_config(job.folder.config, changes)
             check_batches(config, replicas=None)
             plan_continuation(config, job.folder)
+
+
+def edits_since(plan: Plan, job: SweepJob) -> list[str]:
+    """How the job's overrides, on today's config files, differ from its frozen recipe."""
+    saved = read_config(job.folder.config, plan.job_changes)
+    try:
+        now = plan.composer.compose(superseded(job.overrides, plan.job_changes))
+    except UserError as error:
+        return [f"  {error}"]
+    # A callback's file is often named by the clock.
+    found = differences(saved, adopt_resolved(now, saved))
+    return [line for key, line in found.items() if key != "callbacks"]
+
+
+def refuse_edits(plan: Plan, folder: SweepFolder) -> None:
+    by_options = {
+        tuple(line for line in job.overrides if key_of(line) in GROUPS): job
+        for job in folder.jobs()
+        if job.folder.config.exists()
+    }
+    for job in by_options.values():
+        if lines := edits_since(plan, job):
+            raise UserError(
+                f"A config file has changed since job {job.number} of {folder.path} was made:\n"
+                + "\n".join(lines)
+                + "\nPut it back as it was, or start again in a new folder."
+            )

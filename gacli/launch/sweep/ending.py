@@ -1,5 +1,6 @@
 """A sweep's result: the ranked table, its files, and the command that repeats the best job."""
 
+import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from rich.table import Table
 from gacli.config.overrides import key_of, to_shell, value_text
 from gacli.config.sweeps import is_about_the_sweep
 from gacli.errors import GacliError
+from gacli.launch.sweep.changes import edits_since
 from gacli.launch.sweep.plan import Plan, shortened, superseded
 from gacli.launch.sweep.session import Session
 from gacli.launch.terminal import Screen
@@ -17,6 +19,7 @@ from gacli.phrases import counted
 from gacli.runs.claim import writing
 from gacli.runs.folder import replacing
 from gacli.runs.ranking import Goal, Row, over_seeds, rank, write_summary
+from gacli.runs.sweep_folder import SweepJob
 
 MOST_ROWS = 50
 
@@ -42,7 +45,7 @@ def conclude(session: Session, called_from: Path) -> list[Row]:
     if ranked and (score := ranked[0].score(goal)) is not None:
         best = ranked[0].job
         screen.say(f"Best: job {best.number}, {goal.metric} {score:.6g}. Repeat it with:")
-        screen.say(f"  {_repeat_command(plan, best.overrides, called_from)}", style="bold")
+        screen.say(f"  {_repeat_command(plan, best, called_from)}", style="bold")
         if plan.is_search:
             with writing(folder.path), replacing(folder.best_config) as scratch:
                 scratch.write_bytes(best.folder.config.read_bytes())
@@ -125,6 +128,9 @@ def _seed_table(rows: Sequence[Row], goal: Goal) -> Table:
 def _print(screen: Screen, table: Table) -> None:
     """At its natural width: squeezed to fit, a table would cut its figures short."""
     options = screen.options.update_width(10_000)
+    if screen.is_terminal and screen.measure(table, options=options).maximum > screen.width:
+        for column in table.columns:
+            column.header = re.sub(r"(?<=[._])(?=[a-z])", "\n", str(column.header))
     screen.say("")
     for line in screen.render_lines(table, options, pad=False):
         screen.say("".join(segment.text for segment in line).rstrip())
@@ -134,14 +140,16 @@ def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}" if 0.001 <= abs(value) < 1e4 else f"{value:.3g}"
 
 
-def _repeat_command(plan: Plan, overrides: Sequence[str], called_from: Path) -> str:
+def _repeat_command(plan: Plan, job: SweepJob, called_from: Path) -> str:
+    if edits_since(plan, job):
+        return shlex.join(["gacli", "train", "--config-name", str(job.folder.config)])
     command, words = plan.command, ["gacli", "train"]
     for flag, value in (
         ("--config-dir", command.config_dir),
         ("--config-name", command.config_name),
     ):
         words += [flag, value] if value else []
-    lines = superseded(overrides, plan.job_changes)
+    lines = superseded(job.overrides, plan.job_changes)
     words += [to_shell(line) for line in lines if not is_about_the_sweep(key_of(line))]
     words += [line for line in command.overrides if key_of(line) == "hydra.searchpath"]
     if plan.master.hydra.mode is not None:

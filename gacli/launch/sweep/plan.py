@@ -46,11 +46,30 @@ class Plan:
         choices = self.master.hydra.runtime.choices
         self.sweeper, self.launcher = choices["hydra/sweeper"], choices["hydra/launcher"]
         self.is_search = self.sweeper == SEARCH_SWEEPER
-        self._composer = JobComposer(self.loader, self.master)
+        self.composer = JobComposer(self.loader, self.master)
         if self.sweeper == "basic":
             count_jobs(self.overrides)
         if not self.is_search and any(key_of(line).startswith("search.") for line in self._lines):
             raise UserError("The search.* keys are for `gacli search`; a sweep runs every job.")
+        self._refuse_idle_keys()
+
+    def _refuse_idle_keys(self) -> None:
+        hydra = self.master.hydra
+        remedies = {
+            "launcher": "sweep.parallel runs jobs at once",
+            "sweeper": "see the search.* keys",
+        }
+        for part, remedy in remedies.items():
+            if str(hydra[part].get("_target_")).startswith("hydra_plugins.gacli_plugins."):
+                for key in sorted(set(hydra[part]) - {"_target_", "params"}):
+                    raise UserError(f"gacli's {part} has no key hydra.{part}.{key}; {remedy}.")
+        run_dir = str(dict(self.master.items_ex(resolve=False))["run_dir"])
+        for key in (key_of(each.get_key_element()) for each in self.swept):
+            if f"${{{key}}}" in run_dir:
+                raise UserError(
+                    f"run_dir is the whole sweep's folder, so it cannot follow {key}. Each job "
+                    "gets a numbered folder in it."
+                )
 
     @cached_property
     def slots(self) -> Slots:
@@ -72,7 +91,7 @@ class Plan:
 
     def check(self, lines: Sequence[str], name: str) -> Config:
         try:
-            config = self._composer.compose(lines)
+            config = self.composer.compose(lines)
             config.check_files()
             if self.launcher == "gacli":
                 _refuse_peers(config)

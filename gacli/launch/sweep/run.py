@@ -20,7 +20,7 @@ from gacli.config.sources import BUILT_IN, read_mapping
 from gacli.errors import UserError
 from gacli.launch.process import warm_up
 from gacli.launch.signals import stop_on_signals
-from gacli.launch.sweep.changes import changes_from, check_each_job, refuse_fixed_keys
+from gacli.launch.sweep.changes import changes_from, check_each_job, refuse_edits, refuse_fixed_keys
 from gacli.launch.sweep.ending import conclude
 from gacli.launch.sweep.metric import check_by_loading
 from gacli.launch.sweep.plan import Plan, superseded
@@ -41,7 +41,7 @@ def start(plan: Plan) -> int:
         if path is None:
             raise UserError("resume=auto needs a run_dir in which to find the sweep again.")
         if (folder := SweepFolder(path)).command.exists():
-            return _resume(folder, changes_from(folder, plan.command.overrides))
+            return _resume(folder, changes_from(folder, plan.command.overrides), composed=True)
     jobs: Jobs = []
     if plan.is_search:
         trial = Space(plan).check()
@@ -63,7 +63,8 @@ def resume(folder: SweepFolder, arguments: Sequence[str]) -> int:
     return _resume(folder, [with_absolute_path(from_shell(each)) for each in arguments])
 
 
-def _resume(folder: SweepFolder, changes: Sequence[str]) -> int:
+def _resume(folder: SweepFolder, changes: Sequence[str], composed: bool = False) -> int:
+    """`composed` says that the user asked for today's recipe, and not for the folder's."""
     command, called_from = folder.read_command(), Path.cwd()
     # The command's relative paths and its own modules are found from where it was given.
     with chdir(command.working_dir if Path(command.working_dir).is_dir() else called_from):
@@ -74,6 +75,8 @@ def _resume(folder: SweepFolder, changes: Sequence[str]) -> int:
             check_each_job(folder, plan.job_changes)
             if plan.is_search:
                 Space(plan).check()
+        if composed or plan.is_search:  # A search composes each new trial.
+            refuse_edits(plan, folder)
         return _run(plan, folder, called_from, None)
 
 
