@@ -120,7 +120,10 @@ def _unknown(key: str, value: Any, schema: type[BaseModel], given: Mapping[str, 
         own = dict(fields_of(schema_of(group, given[group].get("_target_")), f"{group}."))
         if key in known:
             names = ", ".join(name.partition(".")[2] for name in own if "_target_" not in name)
-            return f"{key} belongs to another {group} than the chosen one, whose keys are {names}."
+            return (
+                f"{key} belongs to another {group} than the chosen one, whose keys are {names}. "
+                f"If a config file sets it, '~{key}' drops it."
+            )
         known = own | {name: field for name, field in known.items() if name.split(".")[0] != group}
     candidates = [*known, *(GROUPS if schema is Config else ())]
     return f"Unknown key '{key}'.{_suggestion(key, candidates)}"
