@@ -18,10 +18,10 @@ test: .venv/installed
 test-slow: .venv/installed
 	.venv/bin/$(PYTEST) -m "slow and not gpu and not hub"
 
-# keras-hub needs an older Keras, so the exactness tests run on that one too.
+# keras-hub needs an older Keras, so the tests that lean on Keras's insides run on that one too.
 test-hub: .venv-hub/installed
-	.venv-hub/bin/$(PYTEST) -m "not slow and not gpu" tests/accumulation
-	.venv-hub/bin/pytest -ra -m hub
+	.venv-hub/bin/$(PYTEST) -m "(hub or not slow) and not gpu" tests/models/test_hub.py \
+		tests/compat tests/accumulation/test_exactness.py tests/accumulation/test_layers.py
 
 test-gpu: .venv/installed
 	.venv/bin/pytest -ra -m gpu
