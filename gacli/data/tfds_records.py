@@ -1,7 +1,8 @@
 """Random access to the records of a prepared tfds set."""
 
+import hashlib
+import math
 import os
-import struct
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,8 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from gacli.data.holdout import Part, whole
-from gacli.data.splits import digest
+from gacli.data.splits import chunks, digest
+from gacli.data.tfds_features import parse
 from gacli.errors import UserError
 from gacli.phrases import did_you_mean
 
@@ -21,7 +23,11 @@ ReadRecords = Callable[[np.ndarray], list[bytes]]
 # A TFRecord is: the data's length (8 bytes), a checksum of that (4), the data, its checksum (4).
 _HEADER_BYTES = 12
 _CHECKSUM_BYTES = 4
-_FINGERPRINT_SAMPLES = 1024
+# Every start takes the fingerprint, so it reads no more than this. CIFAR-10 fits whole.
+_FINGERPRINT_RECORDS = 100_000
+_FINGERPRINT_BYTES = 160 * 10**6
+# Other formats do not say how long their records are.
+_FINGERPRINT_RECORDS_OF_UNKNOWN_LENGTH = 1024
 
 
 def find_ranges(builder: Any, split: str, key: str) -> list[Any]:
@@ -65,7 +71,7 @@ def open_records(builder: Any, split: str, ranges: list[Any]) -> Part[ReadRecord
 def _open_tfrecords(ranges: list[Any]) -> Part[ReadRecords]:
     """TFRecord files have no index, so hop from header to header and make one."""
     indexed = [_index(Path(run.filename), run.skip, run.take) for run in ranges]
-    offsets, lengths, checksums = np.concatenate(indexed).T
+    offsets, lengths = np.concatenate(indexed).T
     files = np.repeat(np.arange(len(ranges), dtype=np.int32), [run.take for run in ranges])
 
     def read(indices: np.ndarray) -> list[bytes]:
@@ -79,11 +85,13 @@ def _open_tfrecords(ranges: list[Any]) -> Part[ReadRecords]:
                     records[row] = os.pread(shard.fileno(), length, offset)
         return records
 
-    return whole(read, len(files), digest(checksums))
+    stride = max(len(lengths) / _FINGERPRINT_RECORDS, lengths.sum() / _FINGERPRINT_BYTES)
+    content = _digest_features(read, np.arange(0, len(lengths), math.ceil(stride)))
+    return whole(read, len(lengths), digest(lengths, content))
 
 
 def _index(path: Path, skip: int, take: int) -> np.ndarray:
-    """Return the offset, length and checksum of each record."""
+    """Return the offset and length of each record."""
     entries = []
     with path.open("rb", buffering=0) as shard:
         descriptor, offset, size = shard.fileno(), _HEADER_BYTES, path.stat().st_size
@@ -91,10 +99,10 @@ def _index(path: Path, skip: int, take: int) -> np.ndarray:
         for _ in range(skip + take):
             if offset + length + _CHECKSUM_BYTES > size:
                 raise EOFError(f"{path.name} is cut short or damaged")
-            boundary = os.pread(descriptor, 12, offset + length).ljust(12, b"\0")
-            checksum, next_length = struct.unpack("<IQ", boundary)
-            entries.append((offset, length, checksum))
-            offset, length = offset + length + _CHECKSUM_BYTES + _HEADER_BYTES, next_length
+            entries.append((offset, length))
+            header = offset + length + _CHECKSUM_BYTES
+            offset = header + _HEADER_BYTES
+            length = int.from_bytes(os.pread(descriptor, 8, header), "little")
     return np.array(entries[skip:], np.int64)
 
 
@@ -111,5 +119,15 @@ def _open_data_source(builder: Any, split: str) -> Part[ReadRecords]:
             return list(source.__getitems__(indices.tolist()))
 
     size = len(source)
-    sample = np.unique(np.linspace(0, size - 1, _FINGERPRINT_SAMPLES).astype(int))
-    return whole(read, size, digest(str(size), *(digest(*read(i)) for i in sample[:, None])))
+    sample = np.arange(0, size, math.ceil(size / _FINGERPRINT_RECORDS_OF_UNKNOWN_LENGTH))
+    return whole(read, size, digest(str(size), _digest_features(read, sample)))
+
+
+def _digest_features(read: ReadRecords, indices: np.ndarray) -> bytes:
+    """Protobuf writes features in any order, so two preparations of a set differ in their bytes."""
+    hasher = hashlib.sha256()
+    for chunk in chunks(indices):
+        for record in parse(read(chunk)):
+            for name in sorted(record):
+                hasher.update(name.encode() + record[name].SerializeToString())
+    return hasher.digest()

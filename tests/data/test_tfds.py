@@ -1,10 +1,14 @@
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 import tensorflow_datasets as tfds
+from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
 
+from gacli.data import tfds_records
 from gacli.data.tfds_set import BUNDLED
 from gacli.errors import UserError
 
@@ -139,6 +143,59 @@ def test_a_prepared_folder_can_move_but_not_change(scrapbook, builder, tmp_path)
         scrapbook(**keys)
     with pytest.raises(UserError, match="not a prepared tfds set"):
         scrapbook(**{**keys, "path": BUNDLED.parents[2] / "conf"})
+
+
+def rewrite(shard, edit):
+    """Store each record again, as `edit` returns it from the record's features."""
+    if "array_record" in shard.name:
+        records = ArrayRecordReader(str(shard)).read_all()
+        writer = ArrayRecordWriter(str(shard), "group_size:1")
+    else:
+        records = list(tf.data.TFRecordDataset(shard).as_numpy_iterator())
+        writer = tf.io.TFRecordWriter(str(shard))
+    for record in records:
+        writer.write(edit(tf.train.Example.FromString(record).features.feature))
+    writer.close()
+
+
+def serialised(features, reverse=False):
+    """Protobuf leaves the order of a map open, so this writes the entries one by one."""
+    entries = b"".join(
+        tf.train.Features(feature={name: features[name]}).SerializeToString()
+        for name in sorted(features, reverse=reverse)
+    )
+    assert 2**7 <= len(entries) < 2**14  # a length of two bytes
+    return bytes([0x0A, len(entries) % 128 + 128, len(entries) // 128]) + entries
+
+
+@pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
+def test_the_fingerprint_follows_features_and_not_their_order(
+    scrapbook, fetch, tmp_path, file_format
+):
+    shard = next(Path(prepare(tmp_path, file_format).data_dir).glob("*train*00001-of*"))
+
+    def fingerprint_after(edit):
+        rewrite(shard, edit)
+        return scrapbook(data_dir=tmp_path).train.fingerprint
+
+    def relabelled(features):
+        if features["about/id"].int64_list.value[0] == chosen:
+            features["label"].int64_list.value[0] = (chosen + 1) % 3
+        return serialised(features)
+
+    chosen = fetch(scrapbook(data_dir=tmp_path, label="about/id").train)[1][10]
+    before = fingerprint_after(serialised)
+    assert fingerprint_after(lambda features: serialised(features, reverse=True)) == before
+    assert fingerprint_after(relabelled) != before
+
+
+@pytest.mark.parametrize(("limit", "value"), [("RECORDS", 5), ("BYTES", 2500)])
+def test_the_fingerprint_of_a_large_set_reads_a_part(builder, monkeypatch, limit, value):
+    read = []
+    monkeypatch.setattr(tfds_records, f"_FINGERPRINT_{limit}", value)
+    monkeypatch.setattr(tfds_records, "parse", lambda records: read.extend(records) or [])
+    tfds_records.open_records(builder, "train", tfds_records.find_ranges(builder, "train", ""))
+    assert 2 <= len(read) <= SIZE // 3
 
 
 @pytest.mark.parametrize(
