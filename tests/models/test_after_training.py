@@ -59,7 +59,8 @@ def images(tmp_path_factory):
     files = sorted((folder / "data/validation").glob("*/*.png"))
     x = np.stack([Image.open(file) for file in files])[..., None].astype("float32") / 255
     labels = np.array([CLASSES.index(file.parent.name) for file in files])
-    return run, x, labels, keras.saving.load_model(run / "model.keras")(x).numpy()
+    # Not eagerly: on a CPU with bfloat16 instructions, oneDNN then rounds convolutions otherwise.
+    return run, x, labels, keras.saving.load_model(run / "model.keras").predict(x, verbose=0)
 
 
 def test_evaluate_repeats_the_runs_figures_and_counts_each_class(gacli, images):
