@@ -65,6 +65,9 @@ class Listener:
     def should_prune(self, scored):
         return False
 
+    def read_segfault_as(self, error):
+        pass
+
 
 @dataclass
 class Run:

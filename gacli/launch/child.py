@@ -41,6 +41,11 @@ class PruneQuestion:
     scored: Scored
 
 
+@dataclass(frozen=True)
+class SegfaultMeans:
+    error: GacliError | None
+
+
 class PipeLink:
     """The `Link` of a child process. It also ends the process when the parent goes."""
 
@@ -51,7 +56,7 @@ class PipeLink:
         self._stop = False
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def send(self, event: Event | PruneQuestion | Ended) -> None:
+    def send(self, event: Event | PruneQuestion | SegfaultMeans | Ended) -> None:
         with self._sending:
             self._pipe.send(event)
 
@@ -61,6 +66,9 @@ class PipeLink:
     def should_prune(self, scored: Scored) -> bool:
         self.send(PruneQuestion(scored))
         return self._answers.get()
+
+    def read_segfault_as(self, error: GacliError | None) -> None:
+        self.send(SegfaultMeans(error))
 
     def request_stop(self, *_: object) -> None:
         self._stop = True

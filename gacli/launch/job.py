@@ -107,15 +107,8 @@ def _train(
         return outcome
     _record(outcome, folder)
     if isinstance(ended.error, Crashed):
-        cause = f"{outcome.cause}{_limit_hint(order.config, str(outcome.cause))}"
-        return replace(outcome, cause=f"{cause}\nThe details are in {folder.log}.")
+        return replace(outcome, cause=f"{outcome.cause}\nThe details are in {folder.log}.")
     return outcome
-
-
-def _limit_hint(config: Config, cause: str) -> str:
-    if config.memory_limit and "SIGSEGV" in cause:
-        return " TensorFlow crashes so when the data alone fills memory_limit. Try a higher one."
-    return ""
 
 
 def _cluster(config: Config) -> Cluster | None:

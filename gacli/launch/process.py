@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from gacli.errors import GacliError
 from gacli.launch import child
-from gacli.launch.child import Crashed, Ended, Killed
+from gacli.launch.child import Crashed, Ended, Killed, SegfaultMeans
 
 _context = multiprocessing.get_context("forkserver")
 # Starting a process polls all the others, and two threads that poll one lose its exit code.
@@ -99,7 +99,7 @@ class Child:
             self._process.kill()
 
     def _relay(self) -> Ended:
-        ended = None
+        ended = segfault = None
         # Watch the process too: its own children may keep the pipe open after it has gone.
         watched: list[Any] = [self._pipe, self._process.sentinel]
         with suppress(EOFError, OSError):
@@ -107,6 +107,8 @@ class Child:
                 message = self._pipe.recv()
                 if isinstance(message, Ended):
                     ended = message
+                elif isinstance(message, SegfaultMeans):
+                    segfault = message.error
                 else:
                     self._inbox.put((self, message))
         # A thread that the user's code left running must not hold the job up.
@@ -115,13 +117,16 @@ class Child:
             multiprocessing.connection.wait([self._process.sentinel])
         with _polling:
             self._process.join()
-        return ended or Ended(error=_crash(self._process.exitcode or 0))
+        return ended or Ended(error=_crash(self._process.exitcode or 0, segfault))
 
 
-def _crash(exit_code: int) -> Crashed:
+def _crash(exit_code: int, segfault: GacliError | None) -> GacliError:
     if exit_code >= 0:
         return Crashed(f"The process ended with exit code {exit_code}.")
     cause = f"The process was killed by {signal.Signals(-exit_code).name}."
+    if -exit_code == signal.SIGSEGV and segfault:
+        segfault.args = (f"{segfault}\n{cause} The above is the usual reason.",)
+        return segfault
     if -exit_code == signal.SIGKILL:
         return Killed(f"{cause} The system does this when the host runs out of memory.")
     return Crashed(cause)

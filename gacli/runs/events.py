@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from gacli.errors import GacliError
+
 
 @dataclass(frozen=True)
 class Notice:
@@ -55,3 +57,6 @@ class Link(Protocol):
 
     def should_prune(self, scored: Scored) -> bool:
         """Asked after each validation but the last. True ends the run as `finished`."""
+
+    def read_segfault_as(self, error: GacliError | None) -> None:
+        """Say in advance what a segmentation fault would mean. None takes it back."""

@@ -1,12 +1,16 @@
 """How much memory a run takes, and what to try when it runs out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import tensorflow as tf
 
 from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
 from gacli.errors import OutOfMemory
 from gacli.phrases import counted
-from gacli.strategies.team import Team
+from gacli.runs.events import Link
+from gacli.strategies import Team, connect
 
 
 def peak_memory(team: Team) -> int | None:
@@ -17,6 +21,18 @@ def peak_memory(team: Team) -> int | None:
         )
     except ValueError:
         return None
+
+
+@contextmanager
+def running_out_means(error: OutOfMemory, config: Config, link: Link) -> Iterator[None]:
+    # Some CPU kernels, such as oneDNN's convolutions, use an allocation that the limit refused.
+    if config.memory_limit and connect(config).accelerator == "cpu":
+        link.read_segfault_as(error)
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as cause:
+        raise error from cause
+    link.read_segfault_as(None)
 
 
 def model_too_large(config: Config) -> OutOfMemory:

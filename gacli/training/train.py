@@ -40,14 +40,16 @@ def train(
 
     `accum_steps` is the split to try under `accum_steps=auto`.
     """
-    try:
+    with memory.running_out_means(memory.model_too_large(config), config, link):
         engine = build_engine(config, lambda text: link.send(Notice(text)), accum_steps)
         loop = _prepare(engine, folder, link)
-    except tf.errors.ResourceExhaustedError as error:
-        raise memory.model_too_large(config) from error
     loop.write_result("running")
+    too_large = memory.step_too_large(config, engine.plan, engine.step.survey.bytes_per_example)
     try:
-        with loop.callbacks.saving_what_is_scored(engine):
+        with (
+            memory.running_out_means(too_large, config, link),
+            loop.callbacks.saving_what_is_scored(engine),
+        ):
             loop.run()
     except Interrupted:
         loop.write_result("interrupted")
@@ -56,9 +58,6 @@ def train(
         loop.outputs.flush()
         loop.write_result("failed")
         raise
-    except tf.errors.ResourceExhaustedError as error:
-        per_example = engine.step.survey.bytes_per_example
-        raise memory.step_too_large(config, engine.plan, per_example) from error
     finally:
         loop.profiler.stop()
     loop.outputs.save_model(folder.model)

@@ -62,6 +62,7 @@ class _WithoutNotices:
     def __init__(self, link: Link) -> None:
         self._send = link.send
         self.stop_requested, self.should_prune = link.stop_requested, link.should_prune
+        self.read_segfault_as = link.read_segfault_as
 
     def send(self, event: Event) -> None:
         if not isinstance(event, Notice):

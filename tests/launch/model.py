@@ -79,6 +79,9 @@ class Mishap(keras.callbacks.Callback):
     def _kill(self, _):
         os.kill(os.getpid(), signal.SIGKILL)
 
+    def _segfault(self, _):
+        os.kill(os.getpid(), signal.SIGSEGV)
+
     def _terminate(self, _):
         os.kill(os.getpid(), signal.SIGTERM)
 
