@@ -20,7 +20,8 @@ def blueprint(config: ModelConfig, model: keras.Model) -> dict[str, Any]:
 
 def _settings(layer: keras.Layer) -> dict[str, str]:
     config = {}
-    with suppress(NotImplementedError):  # A layer that only its owner's code makes needs none.
+    # Keras raises this for a layer whose arguments it cannot record. Its class is still compared.
+    with suppress(NotImplementedError):
         config = layer.get_config()
     plain = {key: str(value) for key, value in config.items() if _is_plain(value) and key != "name"}
     return {"class": type(layer).__name__} | plain
