@@ -20,10 +20,10 @@ import tensorflow as tf
 from keras import layers
 
 import gacli.data
+from gacli.assembly.build import assemble
 from gacli.config.compose import compose
 from gacli.launch.job import Job, run_job
 from gacli.runs.folder import RunFolder
-from gacli.training.build import assemble
 from tests.harness import Recipe, configure, cross_entropy, drift, strategy_of, tokens
 from tests.trimming.texts import Texts
 

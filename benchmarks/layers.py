@@ -14,10 +14,10 @@ import keras
 from keras import layers
 
 from gacli.accumulation.layers.dropout import RandomLayers
+from gacli.assembly.build import assemble
 from gacli.config.batch import plan_batches
 from gacli.config.compose import compose
 from gacli.strategies import connect
-from gacli.training.build import assemble
 from gacli.training.engine import Engine
 
 ROUNDS, STEPS = 11, 5

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from gacli.errors import Diverged, GacliError, OutOfMemory, UserError, WorkerLost
 
 if TYPE_CHECKING:
-    from gacli.accumulation import (
+    from gacli.api import Interrupted, Run, train
+    from gacli.library import (
         AccumBatchNormalization,
         GradientAccumulateModel,
         GradientAccumulateOptimizer,
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
         replace_batchnorm_layers,
         unitwise_norm,
     )
-    from gacli.api import Interrupted, Run, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,6 +42,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # The library imports TensorFlow, which takes seconds that `gacli --help` must not.
     if name in __all__:
-        module = "gacli.api" if name in ("Interrupted", "Run", "train") else "gacli.accumulation"
+        module = "gacli.api" if name in ("Interrupted", "Run", "train") else "gacli.library"
         return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module 'gacli' has no attribute '{name}'")

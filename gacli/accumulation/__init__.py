@@ -1,18 +1,1 @@
-"""Exact gradient accumulation for Keras 3: the library, and the trainer's step (`step.py`)."""
-
-from gacli.accumulation.batch_loss import SummedLoss
-from gacli.accumulation.clipping import adaptive_clip_grad, compute_norm, unitwise_norm
-from gacli.accumulation.layers.batch_norm import AccumBatchNormalization, replace_batchnorm_layers
-from gacli.accumulation.wrappers.model import GradientAccumulateModel
-from gacli.accumulation.wrappers.optimizer import GradientAccumulateOptimizer
-
-__all__ = [
-    "AccumBatchNormalization",
-    "GradientAccumulateModel",
-    "GradientAccumulateOptimizer",
-    "SummedLoss",
-    "adaptive_clip_grad",
-    "compute_norm",
-    "replace_batchnorm_layers",
-    "unitwise_norm",
-]
+"""Exact gradient accumulation for Keras 3. Start with `step.py`, the whole training step."""

@@ -52,10 +52,10 @@ class Inputs:
 def add_model(inputs: Inputs, model: "keras.Model") -> None:
     import keras
 
+    from gacli.assembly.build import COMPILED
     from gacli.compat.layers import sublayers
     from gacli.models.build import check_saves
     from gacli.models.fingerprint import layer_settings
-    from gacli.training.build import COMPILED
 
     if not isinstance(model, keras.Model):
         raise UserError(f"model must be a keras.Model, not a {type(model).__name__}.")

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import hydra.utils
 
-from gacli.config.schema.datasets import SCHEMAS, DatasetConfig
+from gacli.config.schema.datasets import SCHEMAS
+from gacli.config.schema.datasets.base import DatasetConfig
 from gacli.data.base import Data, DataInfo, Request, Split, Tokenizer
 from gacli.data.targets import ClassLabels, NextTokens, Numbers, TargetCodec
 

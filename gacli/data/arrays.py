@@ -8,7 +8,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from gacli.config.schema.datasets import ArraysConfig, DatasetConfig
+from gacli.config.schema.datasets.base import DatasetConfig
+from gacli.config.schema.datasets.python import ArraysConfig
 from gacli.data import checks, numpy_files
 from gacli.data.base import Data, DataInfo, Examples, Request, Split
 from gacli.data.codec import Codec, NewInputs, Notify

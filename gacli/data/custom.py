@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gacli.config.schema.datasets import CustomDatasetConfig
+from gacli.config.schema.datasets.python import CustomDatasetConfig
 from gacli.data import checks
 from gacli.data.arrays import ZERO_WEIGHTS, Contents, describe
 from gacli.data.base import Data, DataInfo, Examples, Request, Split

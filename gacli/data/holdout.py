@@ -6,7 +6,8 @@ from typing import Generic, TypedDict, TypeVar
 
 import numpy as np
 
-from gacli.config.schema.datasets import DatasetConfig, RecordFileConfig
+from gacli.config.schema.datasets.base import DatasetConfig
+from gacli.config.schema.datasets.records import RecordFileConfig
 from gacli.data.base import Request, Split
 from gacli.data.partition import choose_folds, choose_held_out
 from gacli.data.splits import digest

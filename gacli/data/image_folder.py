@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gacli.config.schema.datasets import ImageFolderConfig
+from gacli.config.schema.datasets.images import ImageFolderConfig
 from gacli.data import checks
 from gacli.data.base import Data, Examples, Request, Split
 from gacli.data.holdout import TRAIN_NAMES, VALIDATION_NAMES, Part, hold_out, whole

@@ -4,7 +4,7 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-from gacli.config.schema.datasets import CustomDatasetConfig, PickledDataConfig
+from gacli.config.schema.datasets.python import CustomDatasetConfig, PickledDataConfig
 from gacli.data.base import Data, Request
 from gacli.data.custom import open_custom
 from gacli.errors import UserError

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gacli.config.schema.datasets import Cache
+from gacli.config.schema.datasets.base import Cache
 from gacli.data.base import Examples, Split
 from gacli.data.converted import Converted
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 
-from gacli.config.schema.datasets import SlicedImagesConfig, TfdsConfig
+from gacli.config.schema.datasets.images import SlicedImagesConfig, TfdsConfig
 from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.data import checks
 from gacli.data.base import Data, DataInfo, Examples, Request, Split

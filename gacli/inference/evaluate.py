@@ -12,13 +12,20 @@ from gacli.accumulation.micro_batches import Splitter
 from gacli.accumulation.objective import loss_variables
 from gacli.accumulation.scoring import Scorer
 from gacli.accumulation.trace import trace_model
+from gacli.assembly.build import BASE_MODEL, load_data, sample, starting_model
+from gacli.assembly.loss_weights import load_loss_weights
+from gacli.assembly.variables import weights_digest
 from gacli.config.batch import BatchPlan, ceil_div
 from gacli.config.schema import Config
 from gacli.data.base import Data, Split
 from gacli.errors import UserError
 from gacli.inference.load import open_trained, with_kept_preset
+from gacli.pipeline.blocks import batch_spec
 from gacli.runs.evaluation import ClassFigures, Evaluation
 from gacli.runs.folder import RunFolder
+from gacli.scoring.evaluation import Evaluator
+from gacli.scoring.mistakes import find_mistakes, is_classifier, most_examples
+from gacli.scoring.reference import fill_reference
 from gacli.strategies.context import DistributedContext
 from gacli.tasks import make_task
 from gacli.tasks.base import Objective, Output, TrainedModel
@@ -28,15 +35,8 @@ from gacli.tasks.multi_label import MultiLabel
 from gacli.tasks.multi_output.scoring import OfOutput
 from gacli.tasks.objective import objective
 from gacli.tasks.rewards import Rewards
-from gacli.training.build import BASE_MODEL, load_data, sample, starting_model
 from gacli.training.engine import make_forward, model_spec
-from gacli.training.evaluation import Evaluator
-from gacli.training.input_pipeline import batch_spec
-from gacli.training.loss_weights import load_loss_weights
-from gacli.training.mistakes import find_mistakes, is_classifier, most_examples
-from gacli.training.reference import fill_reference
 from gacli.training.trimming.choice import choose_trimming
-from gacli.training.variables import weights_digest
 
 
 def evaluate(given: Config, model_path: Path, on_test: bool = False) -> Evaluation:

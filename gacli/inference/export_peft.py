@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from gacli.assembly.adapter_file import read_adapters
 from gacli.config.schema import Config
 from gacli.config.schema.models import HubConfig
 from gacli.data.base import DataInfo
@@ -16,7 +17,6 @@ from gacli.models.lora.peft import Matrices, write_adapter
 from gacli.runs.files import write_files
 from gacli.runs.folder import RunFolder, adapters_beside
 from gacli.tasks import make_task
-from gacli.training.adapter_file import read_adapters
 
 
 def export(config: Config, model_path: Path, destination: Path) -> tuple[Path, list[str]]:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import keras
 import tensorflow as tf
 
+from gacli.assembly.build import allow_imports, load_data, outputs_of, sample
 from gacli.config.schema import Config
 from gacli.config.schema.models import HubConfig
 from gacli.config.schema.section import Target
@@ -22,7 +23,6 @@ from gacli.runs.folder import RunFolder
 from gacli.strategies.devices import choose_devices, set_up_devices
 from gacli.tasks import make_task
 from gacli.tasks.base import TrainedModel
-from gacli.training.build import allow_imports, load_data, outputs_of, sample
 
 
 def open_trained(

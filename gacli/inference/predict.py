@@ -5,13 +5,13 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from gacli.assembly.build import load_data
 from gacli.config.schema import Config
 from gacli.config.schema.section import Target
 from gacli.data.named_inputs import NamedInputsCodec
 from gacli.inference.load import open_trained
 from gacli.runs.predictions import PredictRequest
 from gacli.tasks import make_task
-from gacli.training.build import load_data
 
 
 def predict(config: Config, model_path: Path, request: PredictRequest) -> tuple[int, list[str]]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gacli.assembly.build import allow_imports, load_data, summary
 from gacli.config.schema import Config
 from gacli.config.schema.section import Target
 from gacli.config.schema.tasks import IGNORED_LABEL
@@ -18,7 +19,6 @@ from gacli.messages import counted
 from gacli.models.build import own_tokenizer
 from gacli.runs.events import Notice
 from gacli.tasks import make_task
-from gacli.training.build import allow_imports, load_data, summary
 
 # A heading, and pieces of text with whether each is trained on. Plain types, since the process
 # that prints them does not import TensorFlow.

@@ -15,10 +15,10 @@ from gacli.config.batch import ceil_div, plan_batches
 from gacli.config.schema import Config
 from gacli.config.schema.augment import AugmentConfig
 from gacli.data.base import Data
-from gacli.training.augment import Augmenter
-from gacli.training.augment.images import images_in
-from gacli.training.example_order import ExampleOrder
-from gacli.training.input_pipeline import batch_spec
+from gacli.pipeline.augment import Augmenter
+from gacli.pipeline.augment.images import images_in
+from gacli.pipeline.blocks import batch_spec
+from gacli.pipeline.example_order import ExampleOrder
 
 TILE_PIXELS, GAP_PIXELS, LINE_PIXELS = 160, 8, 16
 COLUMNS, CAPTION_LINES, CAPTION_WIDTH = 8, 3, 24

@@ -24,7 +24,7 @@ def check_by_loading(metric: str, config: Config) -> None:
     holds_out = is_bundled or bool(config.dataset.validation_fraction)
     is_known = config.task.metrics_are_known and not (config.task.loss or is_of_a_class(metric))
     if not (is_known and holds_out):
-        _check(metric, *call_in_child("gacli.training.build:reported_metrics", config))
+        _check(metric, *call_in_child("gacli.assembly.build:reported_metrics", config))
 
 
 def _check(

@@ -12,6 +12,7 @@ from gacli.accumulation.blocks.shared_trace import shared_blocks
 from gacli.accumulation.layers.flat_products import flat_products
 from gacli.accumulation.layers.thin_convolutions import fusable_convolutions, is_thin
 from gacli.accumulation.trace import ModelTrace
+from gacli.assembly.build import Parts
 from gacli.compat.layers import all_layers
 from gacli.compat.onednn import uses_onednn
 from gacli.config.schema import Config
@@ -19,7 +20,6 @@ from gacli.data.base import Padding
 from gacli.errors import UserError
 from gacli.models.lora import Adapter
 from gacli.tasks.rewards import Rewards
-from gacli.training.build import Parts
 
 # On a CPU, XLA's convolutions take about 2.5 times as long as TensorFlow's own.
 _SLOW_ON_CPU = re.compile("^Conv[23]D|DepthwiseConv")

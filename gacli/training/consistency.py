@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from gacli.assembly.build import Parts
+from gacli.assembly.variables import weights_digest
 from gacli.config.keys import values_tagged
 from gacli.config.recipe import recipe
 from gacli.config.schema import Config
@@ -10,8 +12,6 @@ from gacli.data.base import Data
 from gacli.data.splits import digest
 from gacli.errors import UserError
 from gacli.strategies.context import DistributedContext
-from gacli.training.build import Parts
-from gacli.training.variables import weights_digest
 
 PRESET_FILES = ("tokenizer.json", "tokenizer_config.json", "config.json")
 

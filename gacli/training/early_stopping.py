@@ -3,11 +3,11 @@
 import math
 from collections.abc import Collection, Mapping
 
+from gacli.assembly.position import Position
 from gacli.config.metric_direction import direction_of
 from gacli.config.schema.root import ValidationConfig
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
-from gacli.training.position import Position
 
 
 class EarlyStopping:

@@ -9,7 +9,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from gacli.accumulation import GradientAccumulateModel, GradientAccumulateOptimizer
 from gacli.accumulation.accumulator import Accumulator
 from gacli.accumulation.forward import Forward
 from gacli.accumulation.micro_batches import MicroBatch, Splitter
@@ -18,6 +17,10 @@ from gacli.accumulation.step import Step
 from gacli.accumulation.trace import trace_model
 from gacli.accumulation.trimming import Trimming
 from gacli.accumulation.update import Update
+from gacli.assembly.build import Parts
+from gacli.assembly.optimizer import build_optimizer, make_optimizer
+from gacli.assembly.schedule import make_schedule
+from gacli.assembly.weight_groups import weight_rates
 from gacli.compat.compiled import build_compiled, give_loss_all_outputs
 from gacli.compat.variables import start_average
 from gacli.config.auto_plan import AutoPlan
@@ -25,30 +28,27 @@ from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
 from gacli.data.base import Data
 from gacli.errors import UserError
+from gacli.library import GradientAccumulateModel, GradientAccumulateOptimizer
+from gacli.pipeline.augment import Augmenter
+from gacli.pipeline.augment.checks import check_mixable
+from gacli.pipeline.blocks import InputPipeline, batch_spec
+from gacli.pipeline.example_order import ExampleOrder
+from gacli.pipeline.token_plan import TokenPlan, with_example_tokens
 from gacli.strategies.context import DistributedContext
-from gacli.training.augment import Augmenter
-from gacli.training.augment.checks import check_mixable
 from gacli.training.auto_accumulation import AutoAccumulation
-from gacli.training.build import Parts
 from gacli.training.compilation import (
     choose_xla,
     faster_layers,
     ignores_padding,
 )
-from gacli.training.example_order import ExampleOrder
-from gacli.training.input_pipeline import InputPipeline, batch_spec
 from gacli.training.loss_chunks import set_chunks, traced_chunk
 from gacli.training.noise_scale import noise_meter
-from gacli.training.optimizer import build_optimizer, make_optimizer
 from gacli.training.probes import ResolvedScope, layer_fault, resolve_loss_scope
 from gacli.training.recomputation import required_blocks
 from gacli.training.rehearsal import rehearsal
-from gacli.training.schedule import make_schedule
 from gacli.training.sharding import sharded
 from gacli.training.step_loop import StepLoop
 from gacli.training.trimming.choice import choose_trimming
-from gacli.training.trimming.token_plan import TokenPlan, with_example_tokens
-from gacli.training.weight_groups import weight_rates
 
 
 class Engine:

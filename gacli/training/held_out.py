@@ -7,6 +7,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from gacli.assembly.adapter_file import read_adapters
+from gacli.assembly.build import Parts, outputs_of, sample
+from gacli.assembly.loss_weights import load_loss_weights
+from gacli.assembly.position import Position
+from gacli.assembly.variables import snapshot
 from gacli.compat.compiled import uncompiled
 from gacli.compat.variables import as_single_device
 from gacli.config.batch import BatchPlan
@@ -21,17 +26,12 @@ from gacli.runs.events import Notice
 from gacli.runs.folder import RunFolder
 from gacli.runs.integrity import find_damage
 from gacli.runs.predictions import Destination, PredictRequest, Record, write_records
+from gacli.scoring.evaluation import Evaluator, fresh_metrics
 from gacli.strategies.context import DistributedContext
 from gacli.tasks import make_task
 from gacli.tasks.base import TrainedModel, as_numbers
-from gacli.training.adapter_file import read_adapters
-from gacli.training.build import Parts, outputs_of, sample
 from gacli.training.checkpoints import broadcast_checkpoint
 from gacli.training.engine import Engine
-from gacli.training.evaluation import Evaluator, fresh_metrics
-from gacli.training.loss_weights import load_loss_weights
-from gacli.training.position import Position
-from gacli.training.variables import snapshot
 
 
 def finish_held_out(

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import keras
 
-from gacli.accumulation import AccumBatchNormalization
 from gacli.accumulation.trace import ModelTrace
 from gacli.compat.layers import all_layers
 from gacli.config.schema import Config
+from gacli.library import AccumBatchNormalization
 
 GHOST = "Set batch_norm.mode=ghost, or batch_norm.mode=freeze for a pretrained model."
 UNSPLIT = "Train on one device with accum_steps=1, or use a layer that treats examples separately."

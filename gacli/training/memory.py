@@ -9,6 +9,7 @@ from typing import Literal
 
 import tensorflow as tf
 
+from gacli.assembly.build import Parts
 from gacli.config.auto_plan import AutoPlan
 from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
@@ -16,7 +17,6 @@ from gacli.errors import OutOfMemory
 from gacli.messages import counted
 from gacli.runs.events import Channel
 from gacli.strategies.context import DistributedContext
-from gacli.training.build import Parts
 from gacli.training.checkpoints import as_os_error
 
 # A full GPU also shows as a NotFoundError when no convolution algorithm gets its workspace, and as

@@ -3,11 +3,11 @@
 from gacli.accumulation.forward import Forward
 from gacli.accumulation.noise import NoiseMeter
 from gacli.accumulation.update import Update
+from gacli.assembly.position import Position
 from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
 from gacli.errors import UserError
 from gacli.messages import counted
-from gacli.training.position import Position
 
 
 def noise_meter(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from gacli.assembly.position import Position
 from gacli.config.batch import BatchPlan
 from gacli.config.keys import unused_key_warnings
 from gacli.config.schema import Config
@@ -10,7 +11,6 @@ from gacli.data.base import Data
 from gacli.messages import counted
 from gacli.runs.class_metrics import overall
 from gacli.runs.events import Notice
-from gacli.training.position import Position
 from gacli.training.timers import Timers
 
 # Waiting for input is reported when it takes more than this share of the time.

@@ -13,12 +13,12 @@ from gacli.accumulation.objective import LossScope
 from gacli.accumulation.probes.layers import Mixing, needs_probe, probe_layers
 from gacli.accumulation.probes.losses import ScopeFinding, find_scopes
 from gacli.accumulation.trace import ModelTrace
+from gacli.assembly.position import Position
 from gacli.config.schema import Config
 from gacli.data.base import Data
 from gacli.errors import UserError
 from gacli.models.instantiate import describe
 from gacli.training.layout_warnings import UNSPLIT
-from gacli.training.position import Position
 
 SAMPLE_SIZE = 8
 MEAN_OR_BATCH_LOSS = "Make it a mean, or return what it needs from the model to task.loss."

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from gacli.data.base import Split
+from gacli.pipeline.blocks import InputPipeline
+from gacli.pipeline.cutting import Cutter
+from gacli.pipeline.example_order import ExampleOrder
 from gacli.strategies.context import DistributedContext
-from gacli.training.example_order import ExampleOrder
-from gacli.training.input_pipeline import InputPipeline
-from gacli.training.trimming.cutting import Cutter
 
 # `Step` applies no update at a step before the first.
 REHEARSAL_STEP = -1

@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from gacli.assembly.build import Parts
+from gacli.assembly.position import Position
 from gacli.config.keys import settings_of
 from gacli.config.recipe import LIMITS, dotted, recipe
 from gacli.config.schema import Config
@@ -15,10 +17,8 @@ from gacli.runs.events import Notice
 from gacli.runs.folder import RunFolder
 from gacli.runs.integrity import find_damage
 from gacli.strategies.context import DistributedContext
-from gacli.training.build import Parts
 from gacli.training.checkpoints import Arrays, Checkpoints, broadcast_checkpoint
 from gacli.training.consistency import data_fingerprints
-from gacli.training.position import Position
 from gacli.training.user_code import edited_code_warnings, user_code_digests
 
 

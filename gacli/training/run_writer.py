@@ -10,6 +10,11 @@ import tensorflow as tf
 
 import gacli
 from gacli.accumulation.objective import loss_variables
+from gacli.assembly.adapter_file import save_adapters, with_adapters_from
+from gacli.assembly.build import Parts
+from gacli.assembly.loss_weights import save_loss_weights
+from gacli.assembly.position import Position
+from gacli.assembly.variables import RunVariables
 from gacli.compat.compiled import uncompiled
 from gacli.config.batch import BatchPlan
 from gacli.config.saved import write_config
@@ -18,16 +23,11 @@ from gacli.runs.files import replacing, write_files, writing
 from gacli.runs.folder import RunFolder, adapters_beside
 from gacli.runs.integrity import find_damage
 from gacli.runs.model_summary import ModelSummary
+from gacli.scoring.mistakes import score_mistakes
 from gacli.strategies.context import DistributedContext
-from gacli.training.adapter_file import save_adapters, with_adapters_from
-from gacli.training.build import Parts
 from gacli.training.checkpoints import Arrays, Checkpoints
-from gacli.training.loss_weights import save_loss_weights
 from gacli.training.memory import allocated
 from gacli.training.metrics_log import MetricsLog
-from gacli.training.mistakes import score_mistakes
-from gacli.training.position import Position
-from gacli.training.variables import RunVariables
 
 
 class RunWriter:

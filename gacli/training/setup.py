@@ -3,27 +3,27 @@
 import keras
 import tensorflow as tf
 
+from gacli.assembly.build import assemble
+from gacli.assembly.schedule import Plateau
+from gacli.assembly.variables import RunVariables
 from gacli.config.auto_plan import AutoPlan
 from gacli.config.batch import BatchPlan, plan_batches
 from gacli.config.schema import Config
 from gacli.messages import counted
+from gacli.pipeline.heap import collecting_rarely
 from gacli.runs.events import Channel, Notice, Started
 from gacli.runs.folder import RunFolder
 from gacli.strategies.context import DistributedContext
 from gacli.tasks.metrics import metric_results
 from gacli.training import consistency, memory, notices
 from gacli.training.auto_settings import resolve_auto_settings
-from gacli.training.build import assemble
 from gacli.training.callbacks import UserCallbacks, make_callbacks, refuse_unsettable_rate
 from gacli.training.early_stopping import EarlyStopping
 from gacli.training.engine import Engine
-from gacli.training.heap import collecting_rarely
 from gacli.training.layout_warnings import layout_warnings
 from gacli.training.probes import probe_warnings
 from gacli.training.profiler import Profiler
 from gacli.training.resume import find_start
-from gacli.training.schedule import Plateau
-from gacli.training.variables import RunVariables
 
 
 class Setup:

@@ -10,16 +10,16 @@ import tensorflow as tf
 
 from gacli.accumulation.step import Step
 from gacli.accumulation.update import StepOutcome, StepReport
+from gacli.assembly.variables import snapshot
 from gacli.config.schema import Config
+from gacli.pipeline.blocks import InputPipeline
+from gacli.pipeline.heap import collecting_rarely
 from gacli.strategies.context import DistributedContext
 from gacli.training.compilation import (
     is_xla_refusal,
     refuse_if_xla_is_required,
 )
-from gacli.training.heap import collecting_rarely
-from gacli.training.input_pipeline import InputPipeline
 from gacli.training.rehearsal import REHEARSAL_STEP
-from gacli.training.variables import snapshot
 from gacli.training.warm_up import warm_up
 
 

@@ -7,29 +7,29 @@ from functools import cached_property
 from typing import Any, Literal
 
 from gacli.accumulation.update import StepReport
+from gacli.assembly.position import check_final_model
+from gacli.assembly.variables import weights_digest
 from gacli.config.auto_plan import AutoPlan
 from gacli.config.batch import ceil_div
 from gacli.config.schema import Config
 from gacli.errors import Diverged
 from gacli.messages import counted
 from gacli.models.lora import changing_weights
+from gacli.pipeline.heap import release_freed_memory
 from gacli.runs.events import Channel, LoggedMetrics, Notice, Progress
 from gacli.runs.folder import RunFolder
+from gacli.scoring.evaluation import Evaluator, fresh_metrics
+from gacli.scoring.reference import fill_reference
 from gacli.strategies.context import DistributedContext
 from gacli.tasks.metrics import metric_results
 from gacli.tasks.rewards import Rewards
 from gacli.training import memory, notices
-from gacli.training.evaluation import Evaluator, fresh_metrics
 from gacli.training.fit_adapter import Interrupted, run_through_fit
-from gacli.training.heap import release_freed_memory
 from gacli.training.held_out import finish_held_out
 from gacli.training.noise_scale import noise_verdict
-from gacli.training.position import check_final_model
-from gacli.training.reference import fill_reference
 from gacli.training.run_writer import RunWriter
 from gacli.training.setup import Setup
 from gacli.training.timers import Timers
-from gacli.training.variables import weights_digest
 
 
 class Trainer:

@@ -6,8 +6,8 @@ import keras
 
 from gacli.accumulation.blocks.shared_trace import shared_blocks
 from gacli.compat.control_flow import bodies_as_functions
+from gacli.pipeline.heap import release_freed_memory
 from gacli.strategies.context import DistributedContext
-from gacli.training.heap import release_freed_memory
 
 
 def warm_up(

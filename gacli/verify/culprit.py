@@ -4,9 +4,9 @@ import numpy as np
 
 from gacli.accumulation.probes.layers import find_mixing
 from gacli.accumulation.trace import trace_model
+from gacli.assembly.build import assemble
 from gacli.config.schema import Config
 from gacli.models.lora import changing_weights
-from gacli.training.build import assemble
 from gacli.training.engine import make_forward
 from gacli.training.layout_warnings import remedy
 from gacli.training.probes import mixing_fault, sample_batch

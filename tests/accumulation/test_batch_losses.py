@@ -161,7 +161,7 @@ def test_mixed_precision_follows_float32(contrastive, precision, replicas, unit)
 
 @pytest.mark.slow
 def test_inputs_that_stay_on_the_host(contrastive, monkeypatch):
-    monkeypatch.setattr("gacli.training.input_pipeline.DEVICE_BUDGET", 64)
+    monkeypatch.setattr("gacli.pipeline.blocks.DEVICE_BUDGET", 64)
     recipe, start, expected, _ = contrastive
     assert drift(with_scale(recipe.train("accum_steps=3", replicas=2)), expected, start) <= LIMIT
 

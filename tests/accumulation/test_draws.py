@@ -7,7 +7,7 @@ import tensorflow as tf
 from gacli.accumulation.layers.rng import ExampleRng
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.config.schema.augment import AugmentConfig
-from gacli.training.augment.geometry import flipped_and_shifted
+from gacli.pipeline.augment.geometry import flipped_and_shifted
 
 ROWS, WIDTH = 256, 4096
 # Five standard errors of a correlation over a whole table of draws.

@@ -232,8 +232,8 @@ def test_other_reductions(tmp_path, reduction):
 @pytest.mark.parametrize(("accelerator", "budget"), [("cpu", 64), ("gpu", 2**26)])
 def test_each_way_that_inputs_reach_the_device(tmp_path, monkeypatch, accelerator, budget):
     """A context that calls its CPUs GPUs takes the path that prefetches to the devices."""
-    monkeypatch.setattr("gacli.training.input_pipeline.DEVICE_BUDGET", budget)
-    monkeypatch.setattr("gacli.training.input_pipeline.MOST_STEPS_PER_BLOCK", 3)
+    monkeypatch.setattr("gacli.pipeline.blocks.DEVICE_BUDGET", budget)
+    monkeypatch.setattr("gacli.pipeline.blocks.MOST_STEPS_PER_BLOCK", 3)
     recipe = Recipe(tmp_path, mlp(), *vectors(), f"global_batch_size={BATCH}", f"max_steps={STEPS}")
     run = recipe.train("accum_steps=3", replicas=2, accelerator=accelerator)
     weights, _ = recipe.plain_keras(optimizers.Adam(), cross_entropy(), BATCH, STEPS)

@@ -11,8 +11,8 @@ from gacli.accumulation.forward import Forward
 from gacli.accumulation.layers import dropout
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.accumulation.trace import trace_model
+from gacli.assembly import position
 from gacli.compat.compiled import build_compiled
-from gacli.training import position
 from tests.harness import LIMIT, Recipe, drift, seeded
 
 PIXELS = np.random.default_rng(0).uniform(0, 255, (7, 8, 10, 3)).astype("float32")

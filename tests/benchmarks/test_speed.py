@@ -9,8 +9,8 @@ import pytest
 from benchmarks.speed import tables
 from benchmarks.speed.keras_models import MODELS
 from benchmarks.speed.workloads import WORKLOADS
+from gacli.assembly.build import assemble
 from gacli.config.compose import compose
-from gacli.training.build import assemble
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gacli import data
-from gacli.config.schema.datasets import ChatConfig
+from gacli.config.schema.datasets.chats import ChatConfig
 from gacli.data.targets import NextTokens, Preferences
 
 

@@ -3,7 +3,8 @@ import pytest
 import tensorflow as tf
 
 from gacli import data
-from gacli.config.schema.datasets import SCHEMAS, CustomDatasetConfig
+from gacli.config.schema.datasets import SCHEMAS
+from gacli.config.schema.datasets.python import CustomDatasetConfig
 
 TARGETS = {target.rpartition(".open_")[2]: target for target in SCHEMAS}
 

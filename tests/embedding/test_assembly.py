@@ -5,11 +5,11 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
+from gacli.assembly.build import assemble
 from gacli.config.compose import compose
 from gacli.errors import UserError
 from gacli.sweep.metric import check_by_config
 from gacli.tasks.contrastive import SupervisedContrastive
-from gacli.training.build import assemble
 
 PAIRS = ["dataset=pairs", "dataset.path=pairs.csv"]
 

@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 
+from gacli.assembly.build import load_data
 from gacli.config.compose import compose
 from gacli.data.chat import ChatCodec
 from gacli.errors import UserError
 from gacli.models.build import own_tokenizer
-from gacli.training.build import load_data
 from tests.chat.records import WITH_TOOLS
 from tests.hub.make_expected import PUBLISHED
 from tests.hub.make_expected_chats import CHATS, EXPECTED

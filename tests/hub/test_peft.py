@@ -8,9 +8,9 @@ import keras
 import numpy as np
 import pytest
 
+from gacli.assembly.build import assemble
 from gacli.config.compose import compose
 from gacli.errors import UserError
-from gacli.training.build import assemble
 from tests.harness import drift
 from tests.hub import tiny_models, with_peft
 from tests.hub.make_expected import PUBLISHED

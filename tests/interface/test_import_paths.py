@@ -46,7 +46,7 @@ FIELDS = {
         "preprocessing fingerprint",
     ),
     # A checkpoint holds its fields by name. The class itself may move.
-    "gacli.training.position.Position": (
+    "gacli.assembly.position.Position": (
         "",
         "step examples skipped_steps epoch_loss_sum epoch_examples scored_step metrics best_score "
         "best_step score_to_beat validations_without_gain stopped_early split_invariant data "
@@ -95,7 +95,7 @@ def test_keras_finds_the_classes_that_saved_models_name():
     ):
         public = getattr(gacli, name)
         assert keras.saving.get_registered_object(f"gacli>{name}") is public
-    importlib.import_module("gacli.training.optimizer")
+    importlib.import_module("gacli.assembly.optimizer")
     schedule = keras.saving.get_registered_object("gacli>Schedule")
     assert issubclass(schedule, keras.optimizers.schedules.LearningRateSchedule)
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from gacli.assembly.build import assemble, load_data
 from gacli.config.compose import compose
 from gacli.errors import UserError
 from gacli.runs.folder import RunFolder
-from gacli.training.build import assemble, load_data
 from tests.harness import LIMIT, Recipe, assert_same_run, configure, drift
 from tests.lora.reference import Adapted, adapters_of, starting_adapters, train
 

@@ -10,10 +10,10 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from gacli.assembly.build import assemble
 from gacli.compat.layers import sublayers
 from gacli.config.compose import compose
 from gacli.errors import UserError
-from gacli.training.build import assemble
 from tests.models.my_models import Doubled
 
 X = np.random.default_rng(0).normal(size=(9, 4)).astype("float32")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from gacli.assembly.build import assemble
 from gacli.config.compose import compose
 from gacli.config.metric_direction import direction_of
 from gacli.errors import UserError
@@ -15,7 +16,6 @@ from gacli.tasks.class_scores import area_under_roc
 from gacli.tasks.class_weights import WeightedCrossEntropy, Weighting, by_name
 from gacli.tasks.head import Head
 from gacli.tasks.segmentation.dice import DiceCrossEntropy
-from gacli.training.build import assemble
 from tests.harness import LIMIT, Recipe, drift, mlp, plain_keras, vectors
 from tests.recipes.samples import BATCH, RATE, SGD, STEPS, auc, f1, softmax
 

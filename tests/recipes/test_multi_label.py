@@ -7,12 +7,12 @@ import keras
 import numpy as np
 import pytest
 
+from gacli.assembly.build import load_data
 from gacli.config.compose import compose
 from gacli.data.base import DataInfo
 from gacli.data.label_sets import LabelSets
 from gacli.data.labels import Labels
 from gacli.errors import UserError
-from gacli.training.build import load_data
 from tests.harness import LIMIT, Recipe, drift, mlp, plain_keras, vectors
 from tests.recipes.samples import BATCH, RATE, SGD, STEPS, auc, f1
 

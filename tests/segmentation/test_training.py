@@ -12,9 +12,9 @@ from gacli.config.schema.models import UnetConfig
 from gacli.errors import UserError
 from gacli.models import unet
 from gacli.models.spec import Problem
+from gacli.pipeline.augment.geometry import flipped_and_shifted
 from gacli.tasks.head import Head
 from gacli.tasks.segmentation.dice import DiceCrossEntropy
-from gacli.training.augment.geometry import flipped_and_shifted
 from tests.harness import LIMIT, Recipe, assert_same_run, drift, seeded
 
 BATCH, STEPS, RATE = 7, 6, 0.5

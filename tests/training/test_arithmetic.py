@@ -5,7 +5,7 @@ import pytest
 
 from gacli.config.batch import BatchPlan, plan_batches
 from gacli.errors import UserError
-from gacli.training.example_order import ExampleOrder, permutation
+from gacli.pipeline.example_order import ExampleOrder, permutation
 from tests.harness import configure
 
 

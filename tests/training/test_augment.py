@@ -16,12 +16,12 @@ from gacli.config.schema.augment import AugmentConfig
 from gacli.data.base import Data, DataInfo
 from gacli.data.splits import in_memory
 from gacli.errors import UserError
-from gacli.training.augment import Augmenter
-from gacli.training.augment.colors import hue_shifted, jittered
-from gacli.training.augment.geometry import resampled
-from gacli.training.augment.images import random_box
-from gacli.training.augment.mixing import draw_for_step
-from gacli.training.example_order import ExampleOrder
+from gacli.pipeline.augment import Augmenter
+from gacli.pipeline.augment.colors import hue_shifted, jittered
+from gacli.pipeline.augment.geometry import resampled
+from gacli.pipeline.augment.images import random_box
+from gacli.pipeline.augment.mixing import draw_for_step
+from gacli.pipeline.example_order import ExampleOrder
 from tests.harness import LIMIT, Recipe, drift, seeded
 
 SGD = ("optimizer=sgd", "optimizer.learning_rate=0.1", "global_batch_size=7", "max_steps=4")

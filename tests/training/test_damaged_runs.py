@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gacli.assembly.position import Position
 from gacli.config.recipe import recipe as recipe_of
 from gacli.errors import UserError
 from gacli.runs.folder import RunFolder
 from gacli.training.checkpoints import Checkpoints
-from gacli.training.position import Position
 from gacli.training.resume import recipe_changes
 from tests.harness import Recipe, configure, mlp, vectors
 

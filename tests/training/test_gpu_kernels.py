@@ -15,13 +15,13 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels, op_def_registry
 from tensorflow.python.framework.config import disable_op_determinism
 
+from gacli.assembly.build import assemble
 from gacli.config.batch import plan_batches
 from gacli.config.compose import compose
 from gacli.config.schema.tasks import SCHEMAS
+from gacli.scoring.evaluation import Evaluator
 from gacli.strategies.context import DistributedContext
-from gacli.training.build import assemble
 from gacli.training.engine import Engine
-from gacli.training.evaluation import Evaluator
 from tests.harness import strategy_of
 
 pytestmark = pytest.mark.skipif(

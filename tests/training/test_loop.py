@@ -10,12 +10,12 @@ import tensorflow as tf
 from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
 from gacli.accumulation.step import Step
+from gacli.assembly.position import Position
 from gacli.errors import Diverged, UserError
 from gacli.runs.folder import RunFolder
 from gacli.strategies.context import DistributedContext
 from gacli.training import compilation, notices
 from gacli.training.auto_settings import resolve_auto_settings
-from gacli.training.position import Position
 from gacli.training.timers import Timers
 from tests.harness import (
     LIMIT,

@@ -13,8 +13,8 @@ from keras import layers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gacli.errors import GacliError, UserError
+from gacli.pipeline.example_order import ExampleOrder
 from gacli.runs.folder import RunFolder
-from gacli.training.example_order import ExampleOrder
 from tests.harness import LIMIT, Recipe, assert_same_run, drift, mlp, seeded, untimed, vectors
 
 FIXTURES = Path(__file__).parent / "released"

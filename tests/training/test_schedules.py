@@ -6,11 +6,11 @@ import pytest
 import tensorflow as tf
 from keras.optimizers import schedules
 
+from gacli.assembly.schedule import make_schedule
+from gacli.assembly.weight_groups import matches, weight_rates
 from gacli.config.compose import compose
 from gacli.config.schema.schedule import ScheduleConfig, share_of
 from gacli.errors import UserError
-from gacli.training.schedule import make_schedule
-from gacli.training.weight_groups import matches, weight_rates
 from tests.harness import LIMIT, Recipe, drift, seeded, vectors
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from gacli.assembly.build import assemble
 from gacli.errors import UserError
 from gacli.runs.folder import RunFolder
 from gacli.strategies.context import DistributedContext
-from gacli.training.build import assemble
 from gacli.training.trainer import Trainer
 from tests import harness
 from tests.data.tables import homes

@@ -9,8 +9,8 @@ import tensorflow as tf
 from gacli.accumulation.layers.rng import ExampleRng
 from gacli.accumulation.trimming import Trim
 from gacli.config.batch import BatchPlan
-from gacli.training.example_order import ExampleOrder
-from gacli.training.trimming.cutting import MOST_LENGTHS, Cutter, deal
+from gacli.pipeline.cutting import MOST_LENGTHS, Cutter, deal
+from gacli.pipeline.example_order import ExampleOrder
 
 
 def order_of(size, **sizes):

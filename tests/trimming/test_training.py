@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from keras import layers
 
+from gacli.assembly.build import assemble, load_data
+from gacli.assembly.position import Position
 from gacli.errors import UserError
+from gacli.pipeline import cutting
 from gacli.runs.events import Started
-from gacli.training.build import assemble, load_data
 from gacli.training.checkpoints import Checkpoints
-from gacli.training.position import Position
-from gacli.training.trimming import cutting
 from tests.harness import LIMIT, Recipe, configure, drift, mlp, seeded, vectors
 from tests.trimming.texts import KEYS, Texts
 

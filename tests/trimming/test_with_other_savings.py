@@ -2,7 +2,7 @@
 
 import pytest
 
-from gacli.training.build import assemble
+from gacli.assembly.build import assemble
 from tests.harness import LIMIT, configure, drift
 from tests.trimming.texts import Texts
 

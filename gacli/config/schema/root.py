@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ByteSize, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from gacli.config.schema import datasets, models, optimizers, tasks
-from gacli.config.schema.datasets import DatasetConfig
+from gacli.config.schema.datasets.base import DatasetConfig
 from gacli.config.schema.lora import LoraConfig
 from gacli.config.schema.models import ModelConfig
 from gacli.config.schema.optimizers import OptimizerConfig

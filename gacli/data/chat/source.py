@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gacli.config.schema.datasets import ChatConfig
+from gacli.config.schema.datasets.chats import ChatConfig
 from gacli.config.schema.tasks import TrainOn
 from gacli.data import checks
 from gacli.data.base import Data, Examples, Padding, Request, Split

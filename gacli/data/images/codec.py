@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from gacli.config.schema.datasets import ImagesConfig
+from gacli.config.schema.datasets.images import ImagesConfig
 from gacli.data import numpy_files
 from gacli.data.base import DataInfo
 from gacli.data.codec import Codec, NewInputs, Notify

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gacli.config.schema.datasets import ImageMasksConfig
+from gacli.config.schema.datasets.images import ImageMasksConfig
 from gacli.data.holdout import TRAIN_NAMES, VALIDATION_NAMES
 from gacli.data.images.files import SUFFIXES, is_image, visible_entries, walk
 from gacli.data.labels import listed

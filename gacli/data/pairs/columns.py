@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gacli.config.schema.datasets import PairsConfig
+from gacli.config.schema.datasets.records import PairsConfig
 from gacli.data.labels import listed
 from gacli.data.pairs.records import Records
 from gacli.data.sheet_header import match_name, no_such_column

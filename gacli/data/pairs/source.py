@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gacli.config.schema.datasets import PairsConfig
+from gacli.config.schema.datasets.records import PairsConfig
 from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.data.base import Data, EncoderTokenizer, Examples, Padding, Request, Split
 from gacli.data.holdout import Part, hold_out, whole

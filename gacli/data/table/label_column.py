@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gacli.config.schema.datasets import TableConfig
+from gacli.config.schema.datasets.records import TableConfig
 from gacli.data.labels import SKIP_UNLABELLED, note_unlabelled
 from gacli.data.sheet import Sheet
 from gacli.data.sheet_header import match_name

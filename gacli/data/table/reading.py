@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from gacli.config.schema.datasets import TableConfig
+from gacli.config.schema.datasets.records import TableConfig
 from gacli.data.base import Request
 from gacli.data.holdout import Part, whole
 from gacli.data.images.checks import check_images, list_problems

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gacli.config.schema.datasets import TableConfig
+from gacli.config.schema.datasets.records import TableConfig
 from gacli.data.labels import listed, look_unique, note_near_twins
 from gacli.data.sheet_header import match_name
 from gacli.data.table.codec import TableCodec

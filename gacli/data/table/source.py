@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from gacli.config.schema.datasets import CsvConfig, TableConfig
+from gacli.config.schema.datasets.records import CsvConfig, TableConfig
 from gacli.data.arrays import ZERO_WEIGHTS
 from gacli.data.base import Data, DataInfo, Examples, Padding, Request, Split
 from gacli.data.holdout import Part, hold_out

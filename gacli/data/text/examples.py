@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gacli.config.schema.datasets import Cache
+from gacli.config.schema.datasets.base import Cache
 from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.data import checks
 from gacli.data.base import Data, DataInfo, Examples, Padding, Request, Split

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gacli.config.schema.datasets import TextConfig
+from gacli.config.schema.datasets.records import TextConfig
 from gacli.data.base import Data, Request
 from gacli.data.holdout import Part, hold_out, whole
 from gacli.data.labels import SKIP_UNLABELLED, Labels, look_unique, note_near_twins, note_unlabelled

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from gacli.config.schema.datasets import Cache
+from gacli.config.schema.datasets.base import Cache
 from gacli.data import checks
 from gacli.data.base import Data, DataInfo, Examples, Request, Split
 from gacli.data.holdout import Holdout, Part

@@ -13,14 +13,14 @@ import tensorflow as tf
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.config.schema.augment import AugmentConfig
 from gacli.data.base import Data, Examples, Split, scale_bytes
-from gacli.training.augment import mixing
-from gacli.training.augment.checks import check_augmentable
-from gacli.training.augment.colors import recolored
-from gacli.training.augment.geometry import flipped_and_shifted, warped
-from gacli.training.augment.images import images_in
-from gacli.training.augment.own_function import OwnFunction
-from gacli.training.example_order import ExampleOrder
-from gacli.training.input_pipeline import batch_spec
+from gacli.pipeline.augment import mixing
+from gacli.pipeline.augment.checks import check_augmentable
+from gacli.pipeline.augment.colors import recolored
+from gacli.pipeline.augment.geometry import flipped_and_shifted, warped
+from gacli.pipeline.augment.images import images_in
+from gacli.pipeline.augment.own_function import OwnFunction
+from gacli.pipeline.blocks import batch_spec
+from gacli.pipeline.example_order import ExampleOrder
 
 # More than any global batch.
 STRIDE = 2**31

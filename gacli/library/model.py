@@ -14,17 +14,17 @@ from gacli.accumulation.accumulator import Accumulator
 from gacli.accumulation.arguments import one_of, positive_float, positive_int
 from gacli.accumulation.forward import BatchNormMode
 from gacli.accumulation.objective import LossScope
-from gacli.accumulation.wrappers import notices
-from gacli.accumulation.wrappers.one_pass import OnePassStep
-from gacli.accumulation.wrappers.optimizer import (
-    GradientAccumulateOptimizer,
-    refuse_own_accumulation,
-)
-from gacli.accumulation.wrappers.planning import loss_scopes, make_step, may_be_means
-from gacli.accumulation.wrappers.two_pass import TwoPassStep, UnequalShapes
 from gacli.compat.compiled import loss_trackers
 from gacli.compat.strategy import move_optimizer, scope_of, strategy_of_weights
 from gacli.compat.wrapper import ModelWrapper, as_tensors
+from gacli.library import notices
+from gacli.library.one_pass import OnePassStep
+from gacli.library.optimizer import (
+    GradientAccumulateOptimizer,
+    refuse_own_accumulation,
+)
+from gacli.library.planning import loss_scopes, make_step, may_be_means
+from gacli.library.two_pass import TwoPassStep, UnequalShapes
 
 
 @dataclass

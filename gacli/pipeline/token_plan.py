@@ -11,10 +11,10 @@ from gacli.config.schema import Config
 from gacli.data.base import Data, Padding
 from gacli.errors import UserError
 from gacli.messages import counted
+from gacli.pipeline.cutting import OVERHEAD_TOKENS, Cutter, Shape
+from gacli.pipeline.example_order import ExampleOrder
 from gacli.strategies.context import DistributedContext
-from gacli.training.example_order import ExampleOrder
 from gacli.training.timers import TokenCount
-from gacli.training.trimming.cutting import OVERHEAD_TOKENS, Cutter, Shape
 
 # Untrimmed, XLA compiles whole steps at one shape, which is worth about this share of the work.
 LEAST_SAVING_UNDER_XLA = 0.1

@@ -12,7 +12,7 @@ from gacli.compat.variables import as_single_device
 from gacli.config.schema.augment import AugmentConfig
 from gacli.data.base import Data
 from gacli.errors import UserError
-from gacli.training.augment.images import images_in, is_per_pixel
+from gacli.pipeline.augment.images import images_in, is_per_pixel
 
 MOVES = "flip crop_padding resized_crop rotation"
 

@@ -10,8 +10,9 @@ import keras
 import tensorflow as tf
 
 import gacli.data
+from gacli.assembly.variables import weights_digest
 from gacli.config.schema import Config
-from gacli.config.schema.datasets import ImagesConfig
+from gacli.config.schema.datasets.images import ImagesConfig
 from gacli.config.schema.models import FileConfig, HubConfig, ModelConfig
 from gacli.config.schema.section import Target
 from gacli.data.arrays import ArrayCodec
@@ -29,7 +30,6 @@ from gacli.tasks import make_task
 from gacli.tasks.base import DrawOverlays, Output, WholeSetScorer
 from gacli.tasks.metrics import metric_results
 from gacli.tasks.objective import objective
-from gacli.training.variables import weights_digest
 
 SAMPLE_SIZE = 3
 BASE_MODEL = "base model"

@@ -9,7 +9,7 @@ from gacli.accumulation.collectives import all_sum
 from gacli.accumulation.micro_batches import MicroBatch, rows_of
 from gacli.accumulation.objective import summary_of
 from gacli.accumulation.window import Window
-from gacli.accumulation.wrappers.step import WindowedStep
+from gacli.library.step import WindowedStep
 
 
 class OnePassStep(WindowedStep):

@@ -13,7 +13,7 @@ import tensorflow as tf
 from gacli.accumulation.micro_batches import MicroBatch, Partner
 from gacli.config.schema.augment import AugmentConfig
 from gacli.data.base import Examples
-from gacli.training.augment.images import aligned, images_in, is_per_pixel, pixels_in
+from gacli.pipeline.augment.images import aligned, images_in, is_per_pixel, pixels_in
 
 
 class Mix(NamedTuple):

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import keras
 
+from gacli.assembly.schedule import Schedule
 from gacli.compat.optimizer_groups import Rates, set_rates
 from gacli.compat.optimizer_tracing import share_traces
 from gacli.compat.variables import leaf_optimizers
 from gacli.config.schema import Config
 from gacli.errors import UserError
 from gacli.models.instantiate import resolved
-from gacli.training.schedule import Schedule
 
 
 def make_optimizer(config: Config) -> keras.Optimizer:

@@ -7,7 +7,7 @@ import tensorflow as tf
 from gacli.accumulation.layers.rng import ExampleRng
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.config.schema.augment import AugmentConfig
-from gacli.training.augment.images import aligned, map_images, pixels_in, random_box
+from gacli.pipeline.augment.images import aligned, map_images, pixels_in, random_box
 
 LUMA = (0.299, 0.587, 0.114)
 # torchvision's defaults.

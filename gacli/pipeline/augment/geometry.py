@@ -9,7 +9,7 @@ from gacli.accumulation.layers.rng import ExampleRng
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.config.schema.augment import AugmentConfig
 from gacli.config.schema.tasks import IGNORED_LABEL
-from gacli.training.augment.images import aligned, map_images, map_per_pixel, random_box
+from gacli.pipeline.augment.images import aligned, map_images, map_per_pixel, random_box
 
 MOST_CROP_RATIO = 4 / 3
 

@@ -12,9 +12,6 @@ from gacli.accumulation.objective import Losses, LossScope
 from gacli.accumulation.probes.losses import find_scopes, known_scope
 from gacli.accumulation.trace import observe_model, trace_model
 from gacli.accumulation.update import Update
-from gacli.accumulation.wrappers import notices
-from gacli.accumulation.wrappers.one_pass import OnePassStep
-from gacli.accumulation.wrappers.two_pass import TwoPassStep
 from gacli.compat.strategy import (
     move_optimizer,
     scope_of,
@@ -22,9 +19,12 @@ from gacli.compat.strategy import (
     strategy_of_weights,
 )
 from gacli.compat.wrapper import is_symbolic
+from gacli.library import notices
+from gacli.library.one_pass import OnePassStep
+from gacli.library.two_pass import TwoPassStep
 
 if TYPE_CHECKING:
-    from gacli.accumulation.wrappers.model import GradientAccumulateModel
+    from gacli.library.model import GradientAccumulateModel
 
 
 def loss_scopes(

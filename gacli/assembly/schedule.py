@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from gacli.assembly.position import Position
 from gacli.config.metric_direction import direction_of
 from gacli.config.schema import Config
 from gacli.config.schema.schedule import ScheduleConfig, share_of
 from gacli.errors import UserError
-from gacli.training.position import Position
 
 
 @keras.saving.register_keras_serializable("gacli")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gacli.config.batch import ceil_div
-from gacli.training.example_order import ExampleOrder
+from gacli.pipeline.example_order import ExampleOrder
 
 # What one more micro-batch costs, in tokens: it reads every weight, and its products are smaller.
 OVERHEAD_TOKENS = {"cpu": 64, "gpu": 2048}

@@ -11,15 +11,15 @@ import numpy as np
 import tensorflow as tf
 
 from gacli.accumulation.scoring import Scored, Scorer
+from gacli.assembly.variables import snapshot
 from gacli.config.batch import BatchPlan
 from gacli.data.base import Split
+from gacli.pipeline.blocks import Block, InputPipeline
+from gacli.pipeline.example_order import ExampleOrder
+from gacli.pipeline.token_plan import make_cutter
 from gacli.strategies.context import DistributedContext
 from gacli.tasks.base import WholeSetScorer
 from gacli.tasks.metrics import metric_results
-from gacli.training.example_order import ExampleOrder
-from gacli.training.input_pipeline import Block, InputPipeline
-from gacli.training.trimming.token_plan import make_cutter
-from gacli.training.variables import snapshot
 
 
 class Evaluator:

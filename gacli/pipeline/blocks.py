@@ -12,10 +12,10 @@ from gacli.accumulation.micro_batches import Share
 from gacli.accumulation.trimming import Cuts
 from gacli.config.batch import ceil_div
 from gacli.data.base import Split
+from gacli.pipeline.cutting import CutShare, Cutter
+from gacli.pipeline.example_order import ExampleOrder
+from gacli.pipeline.heap import keep_freed_memory
 from gacli.strategies.context import DistributedContext
-from gacli.training.example_order import ExampleOrder
-from gacli.training.heap import keep_freed_memory
-from gacli.training.trimming.cutting import CutShare, Cutter
 
 # A larger share stays on the host, and goes to the device a micro-batch at a time.
 DEVICE_BUDGET = 64 * 2**20

@@ -1,1 +1,0 @@
-"""The library's model and optimizer wrappers, for a plain Keras `fit`."""

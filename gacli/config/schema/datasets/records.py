@@ -1,0 +1,150 @@
+"""Datasets that are files of records: tables, texts and pairs."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from gacli.config.schema.datasets.base import (
+    Cache,
+    DatasetConfig,
+    Location,
+    Name,
+    Names,
+    require_path,
+)
+from gacli.config.schema.datasets.images import ImagesConfig
+from gacli.config.schema.section import Size
+from gacli.config.schema.tags import Layout, Recipe
+
+
+def _require_known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("It is not a text encoding. Examples: latin-1, shift-jis.") from None
+    return name
+
+
+_COMPATIBLE_ROLES = {("label", "categorical"), ("categorical", "ignore")}
+
+
+class RecordFileConfig(DatasetConfig):
+    path: Recipe[Location]
+    """The file to train on."""
+    validation_path: Recipe[Location | None] = None
+    """A second file of the same form, to validate on."""
+    test_path: Recipe[Location | None] = None
+    """A file of the same form that the best model is scored on at the end."""
+    encoding: Recipe[Annotated[str, AfterValidator(_require_known_encoding)] | None] = None
+    """The text encoding, where it is not UTF-8, UTF-16 or Windows-1252."""
+
+    def check_files(self) -> None:
+        for key in ("path", "validation_path", "test_path"):
+            if path := getattr(self, key):
+                require_path(key, path, "file")
+
+
+class DelimitedFileConfig(RecordFileConfig):
+    delimiter: Recipe[Annotated[str, Field(min_length=1, max_length=1)] | None] = None
+    """The character between cells. By default a comma, semicolon, tab or bar is recognised."""
+    header: Recipe[bool | Literal["auto"]] = "auto"
+    """Whether a row names the columns. Without one, they are numbered from 0."""
+    columns: Recipe[tuple[Name, ...]] = ()
+    """A name for each column in turn, for a file with no header; with `header=true`, new names."""
+
+    @field_validator("columns")
+    @classmethod
+    def _are_distinct(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if "" in names or len({name.casefold() for name in names}) < len(names):
+            raise ValueError("Give each column a name of its own.")
+        return names
+
+
+class LabelledFileConfig(DelimitedFileConfig):
+    skip_unlabelled: Recipe[bool] = False
+    """Leave out the rows whose label is empty, instead of refusing to train."""
+
+
+class CsvConfig(LabelledFileConfig):
+    label: Recipe[Name]
+    """The column to predict."""
+    ignore: Recipe[Names] = ()
+    """Columns to leave out, such as identifiers."""
+    categorical: Recipe[Names] = ()
+    """Columns to treat as categories even where they hold numbers, such as postcodes."""
+    decimal: Recipe[Literal["point", "comma"] | None] = None
+    """The decimal mark, for files whose numbers could be read both ways."""
+
+
+class TableConfig(CsvConfig, ImagesConfig):
+    label: Recipe[Annotated[Names, Field(min_length=1)]]  # type: ignore[assignment]
+    """The column to predict, or a list of them."""
+    texts: Recipe[Names] = ()
+    """Columns of free text."""
+    sequence_length: Recipe[Size] = 128
+    """Tokens per text. A longer one is cut."""
+    images: Recipe[Names | None] = None
+    """Columns that name image files. By default those whose cells end in `.png`, `.jpg` or such."""
+    image_dir: Recipe[Location | None] = None
+    """The folder that those names start from. By default the table's own, or one below it."""
+    skip_corrupt: Recipe[bool] = False
+    """Leave out the rows whose image is missing or cannot be decoded."""
+    dates: Recipe[Names | None] = None
+    """Columns of dates or times. By default those that look so."""
+    date_order: Recipe[Literal["day_first", "month_first", "year_first"] | None] = None
+    """How to read a date such as 01/02/03, where the file does not show it."""
+    weight: Recipe[Name | None] = None
+    """The column of sample weights."""
+    group: Recipe[Name | None] = None
+    """A column, such as a patient, whose rows of one value always stay in one split."""
+    id: Recipe[Name | None] = None
+    """A column that names each row. It is no input, and predictions carry it."""
+
+    @model_validator(mode="after")
+    def _one_role_each(self) -> Self:
+        keys: dict[str, str] = {}
+        for key in ("label", "texts", "images", "dates", "weight", "categorical", "ignore"):
+            names = getattr(self, key) or ()
+            for name in [names] if isinstance(names, str) else names:
+                other = keys.get(name.casefold())
+                if other and (other, key) not in _COMPATIBLE_ROLES:
+                    places = "twice in" if other == key else f"in dataset.{other} and in"
+                    raise ValueError(f"The column '{name}' is {places} dataset.{key}. Drop one.")
+                keys[name.casefold()] = other or key
+        return self
+
+    def check_files(self) -> None:
+        super().check_files()
+        if self.image_dir:
+            require_path("image_dir", self.image_dir, "folder")
+
+
+class TextConfig(LabelledFileConfig):
+    format: Recipe[Literal["auto", "lines", "jsonl", "csv"]] = "auto"
+    """Plain lines, one JSON object per line, or a table. `auto` looks at the file."""
+    input: Recipe[Name] = "text"
+    """The column or JSON field that holds the text."""
+    label: Recipe[Name] = "label"
+    """The column or JSON field that holds the label. A plain line's follows its last tab."""
+    sequence_length: Recipe[Size] = 128
+    """Tokens per example. A longer text is divided for a language model, and otherwise cut."""
+    cache: Layout[Cache] = "auto"
+    """Hold the padded tokens in memory, or make them per batch. `auto` holds up to 160 MB."""
+
+
+class PairsConfig(DelimitedFileConfig):
+    anchor: Recipe[Name | None] = None
+    """The column of queries. By default `anchor`, or a usual name such as `query` or `question`."""
+    positive: Recipe[Name | None] = None
+    """The column of their matches. By default `positive`, or a usual name such as `answer`."""
+    negatives: Recipe[Names | None] = None
+    """The columns of texts that do not match. By default `negative`, `negative_1` and so on."""
+    sequence_length: Recipe[Annotated[int, Field(ge=3, le=2**24)] | None] = None
+    """Tokens per text; a longer one is cut. By default a pretrained encoder's limit, else 128."""
+    cache: Layout[Cache] = "auto"
+    """Hold the padded tokens in memory, or pad them per batch. `auto` holds up to 160 MB."""

@@ -1,0 +1,1 @@
+"""The input pipeline: the order of the examples, their fetching and their augmentation."""
