@@ -13,7 +13,7 @@ import gacli.data
 from gacli.assembly.variables import weights_digest
 from gacli.config.schema import Config
 from gacli.config.schema.datasets.images import ImagesConfig
-from gacli.config.schema.models import FileConfig, HubConfig, ModelConfig
+from gacli.config.schema.models import FileConfig, HubConfig, ModelConfig, PretrainedConfig
 from gacli.config.schema.section import Target
 from gacli.data.arrays import ArrayCodec
 from gacli.data.base import Data, EncoderTokenizer
@@ -54,6 +54,8 @@ class Parts:
     outputs: list[Output]
     draw_overlays: DrawOverlays | None
     ignores_padding: bool
+    pretrained: bool
+    """Whether the model starts from published weights."""
     lora: Lora | None
     start: dict[str, str]
     """Digests of the starting weights, if the run depends on them throughout."""
@@ -102,6 +104,7 @@ def assemble(
         outputs=task.outputs(outputs, problem),
         draw_overlays=measured.draw_overlays,
         ignores_padding=measured.ignores_padding,
+        pretrained=isinstance(config.model, PretrainedConfig) and config.model.pretrained,
         lora=lora,
         start=start,
     )
