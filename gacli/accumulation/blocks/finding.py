@@ -1,4 +1,4 @@
-"""Finds a model's repeated blocks from its structure, whatever its layers are called."""
+"""A model's repeated blocks: those that it declares, or else those that a search finds."""
 
 import math
 from collections import Counter, defaultdict
@@ -10,6 +10,7 @@ import keras
 
 from gacli.compat.functional import Node, Part, graph_of, nodes_of
 from gacli.compat.layers import all_layers, children
+from gacli.structure import GraphBlock, LayerBlock, declared_structure
 
 # In calls of layers and operations.
 _LONGEST_BLOCK = 64
@@ -33,9 +34,13 @@ class Block:
 
 
 def find_blocks(model: keras.Layer, outermost: bool = True) -> list[Block]:
-    """In a graph, a block is a run of calls that recurs. Elsewhere it is a layer made of layers
-    that has a sibling of the same structure. Blocks do not overlap.
+    """The model's blocks, which do not overlap.
+
+    Where none are declared, a block in a graph is a run of calls that recurs. Elsewhere it is a
+    layer made of layers that has a sibling of the same structure.
     """
+    if structure := declared_structure(model):
+        return [_as_declared(model, block) for block in structure.blocks]
     if graph := graph_of(model):
         nodes = nodes_of(graph)
         # The head stays out, since its outputs are needed at once.
@@ -51,6 +56,14 @@ def find_blocks(model: keras.Layer, outermost: bool = True) -> list[Block]:
         if children(child) and covered.isdisjoint(map(id, all_layers(child))):
             found += find_blocks(child, outermost=False)
     return found
+
+
+def _as_declared(model: keras.Model, block: LayerBlock | GraphBlock) -> Block:
+    if isinstance(block, LayerBlock):
+        return Block(block.layer)
+    nodes = nodes_of(model)
+    after = {id(one): index + 1 for index, node in enumerate(nodes) for one in node.outputs}
+    return Block(model, Part.of(model, range(after.get(id(block.start), 0), after[id(block.end)])))
 
 
 def _best_spans(nodes: Sequence[Node]) -> list[range]:

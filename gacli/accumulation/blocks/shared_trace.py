@@ -21,9 +21,14 @@ from gacli.accumulation.layers.dropout import RandomLayers
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.compat.layers import all_layers
 from gacli.compat.variables import is_watched, stored_value, swapped
+from gacli.structure import LayerBlock, declared_structure
 
 
 def shared_blocks(model: keras.Model) -> list[keras.Layer]:
+    for structure in filter(None, map(declared_structure, all_layers(model))):
+        for block in structure.blocks:
+            if isinstance(block, LayerBlock) and block.design is not None:
+                object.__setattr__(block.layer, "design", block.design)
     return [layer for layer in all_layers(model) if hasattr(layer, "design")]
 
 
