@@ -35,13 +35,13 @@ from gacli.pipeline.blocks import InputPipeline, batch_spec
 from gacli.pipeline.example_order import ExampleOrder
 from gacli.pipeline.token_plan import TokenPlan, with_example_tokens
 from gacli.strategies.context import DistributedContext
+from gacli.tasks.logits.choice import set_chunks, traced_chunk
 from gacli.training.auto_accumulation import AutoAccumulation
 from gacli.training.compilation import (
     choose_xla,
     faster_layers,
     ignores_padding,
 )
-from gacli.training.loss_chunks import set_chunks, traced_chunk
 from gacli.training.noise_scale import noise_meter
 from gacli.training.probes import ResolvedScope, layer_fault, resolve_loss_scope
 from gacli.training.recomputation import required_blocks

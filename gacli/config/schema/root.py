@@ -169,6 +169,10 @@ class Config(Section):
     recompute: Annotated[Layout[bool | Literal["auto"]], Tag.AFFECTS_MEMORY] = "auto"
     """Compute each repeated block again in the backward pass, which saves memory and takes time.
     `auto` does so only if `accum_steps=auto` needs it."""
+    fast_layers: Layout[bool] = True
+    """Run stock layers in faster forms, and trace blocks of one design only once."""
+    allow_drift: Layout[bool] = False
+    """Split the batch even if a layer or loss then ties the weights to the layout."""
 
     lora: LoraConfig = LoraConfig()
     batch_norm: BatchNormConfig = BatchNormConfig()
