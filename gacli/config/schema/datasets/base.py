@@ -61,6 +61,8 @@ class DatasetConfig(Section):
     """How many folds the data is divided into; by default 5."""
     split_seed: Recipe[Seed | None] = None
     """Chooses the held-out examples and the folds. By default the run's `seed` does."""
+    legacy_reading: Recipe[bool] = False
+    """Read and divide the data as gacli 0.1 did, mistakes included. Its runs resume with this."""
     augment: AugmentConfig = AugmentConfig()
 
     @property
