@@ -11,7 +11,7 @@ from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.data import checks
 from gacli.data.base import DataInfo
 from gacli.data.labels import Labels, as_names, listed, look_unique
-from gacli.data.targets import TargetCodec
+from gacli.data.targets import ClassCodec
 from gacli.errors import UserError
 from gacli.messages import counted, did_you_mean
 
@@ -26,7 +26,7 @@ ANSWERS = {
 }
 
 
-class LabelSets(TargetCodec):
+class LabelSets(ClassCodec):
     """A row for each example, with 1 for a label that applies, 0 for one that does not, and -1
     for one that is unknown.
 
@@ -85,9 +85,6 @@ class LabelSets(TargetCodec):
                     )
                 encoded[row, places[tag]] = 1
         return encoded
-
-    def column_has_classes(self, name: str, is_numeric: bool) -> bool:
-        return True
 
     def fit_columns(
         self,

@@ -9,15 +9,42 @@ import numpy as np
 
 from gacli.errors import UserError
 
+SKIP_UNLABELLED = "or set dataset.skip_unlabelled=true to leave such rows out"
+
+
+class LabelList(str):
+    """The JSON text of a label that a file gave as a list."""
+
 
 @dataclass(frozen=True)
 class Labels:
     values: np.ndarray
-    """Strings, as objects: a string array would give every label the longest one's size."""
+    """Numbers, with NaN for a missing one, or strings, with "". Strings are held as objects,
+    since a string array would give every label the longest one's size."""
     source: str
     """Where they come from, for messages."""
     place: Callable[[int], str]
     """Where the label at an index stands, for messages."""
+    if_missing: str = f"the label is missing. Fill it in, {SKIP_UNLABELLED}."
+    """What to say of a missing label, if the task needs every one."""
+    if_too_many: str | None = None
+    """What to advise if the labels repeat too seldom to be classes. None accepts any number."""
+
+    @property
+    def present(self) -> np.ndarray:
+        """Whether each example has a label."""
+        return self.values != "" if self.values.dtype == object else ~np.isnan(self.values)
+
+    def require_one_each(self) -> None:
+        """Refuse a missing label, or a list of them."""
+        if not (present := self.present).all():
+            raise UserError(f"{self.place(int(present.argmin()))}: {self.if_missing}")
+        for index, label in enumerate(self.values if self.values.dtype == object else ()):
+            if isinstance(label, LabelList):
+                raise UserError(
+                    f"{self.place(index)}: the label must be one string or number, or a list under "
+                    "task=multi_label."
+                )
 
 
 def as_names(values: np.ndarray) -> np.ndarray:
@@ -41,9 +68,6 @@ def note_near_twins(names: Iterable[str], kind: str = "classes") -> list[str]:
         if (twin := first_spelling.setdefault(plain, name)) != name:
             notices.append(f"'{twin[:80]}' and '{name[:80]}' look alike, but count as two {kind}.")
     return notices[:3]
-
-
-SKIP_UNLABELLED = "or set dataset.skip_unlabelled=true to leave such rows out"
 
 
 def note_unlabelled(path: Path, missing: int, total: int) -> str:

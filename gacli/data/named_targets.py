@@ -13,7 +13,7 @@ from gacli.data.base import Data, DataInfo
 from gacli.data.label_sets import LabelSets
 from gacli.data.labels import Labels, as_names, listed, look_unique
 from gacli.data.splits import target_chunks
-from gacli.data.targets import ClassLabels, Numbers, TargetCodec
+from gacli.data.targets import ClassLabels, LabelCodec, Numbers
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
 
@@ -30,7 +30,7 @@ def short_name(name: str) -> str:
     return re.sub(r"\W+", "_", name).strip("_")
 
 
-class NamedTargets(TargetCodec):
+class NamedTargets(LabelCodec):
     """A missing target is -1 among classes, and NaN among numbers."""
 
     allows_empty = True
@@ -85,6 +85,9 @@ class NamedTargets(TargetCodec):
     def fit_labels(self, info: DataInfo, labels: Labels, saved: DataInfo | None) -> DataInfo:
         raise self._needs_names(labels.source)
 
+    def encode_labels(self, labels: Labels, info: DataInfo) -> np.ndarray:
+        raise self._needs_names(labels.source)
+
     def column_has_classes(self, name: str, is_numeric: bool) -> bool:
         task = self._config.output(name).task
         return not is_numeric if task == "auto" else task != "regression"
@@ -103,7 +106,7 @@ class NamedTargets(TargetCodec):
         return replace(info, outputs=outputs)
 
     def _fit_column(self, name: str, labels: Labels, rows: np.ndarray) -> dict[str, Any]:
-        present = _is_present(labels)
+        present = labels.present
         if not present[rows].any():
             raise UserError(f"{labels.source} is empty in every training row. Check dataset.label.")
         if (task := self._config.output(name).task) == "auto":
@@ -132,7 +135,7 @@ class NamedTargets(TargetCodec):
         for name, task in info.output_tasks.items():
             labels, codec = columns[name], self._codec(task, name)
             # In a list of labels, an empty cell says that none applies.
-            present = _is_present(labels) | (task == "multi_label")
+            present = labels.present | (task == "multi_label")
             known = codec.encode_labels(_select(labels, present, task), info.of_output(name))
             blank = np.nan if task == "regression" else IGNORED_LABEL
             encoded[name] = np.full((len(present), *known.shape[1:]), blank, known.dtype)
@@ -161,7 +164,7 @@ class NamedTargets(TargetCodec):
             for name, task in info.output_tasks.items()
         )
 
-    def _codec(self, task: str, name: str) -> TargetCodec:
+    def _codec(self, task: str, name: str) -> LabelCodec:
         if task == "multi_label":
             return LabelSets(task, self._config.output(name).separator)
         return Numbers(task) if task == "regression" else ClassLabels(task)
@@ -220,10 +223,6 @@ def _refuse_stray_text(name: str, labels: Labels) -> None:
             f"{labels.place(row)}: '{labels.values[row][:80]}' is not a number, as most of this "
             f"column is. Mend it, or set task.outputs.{name}.task=classification."
         )
-
-
-def _is_present(labels: Labels) -> np.ndarray:
-    return labels.values != "" if labels.values.dtype == object else ~np.isnan(labels.values)
 
 
 def _select(labels: Labels, chosen: np.ndarray, task: str) -> Labels:

@@ -1,6 +1,8 @@
 """Target codecs: how a task reads its targets from any source.
 
-A source asks its request's codec, and never for the task's name. What a codec learns from the
+Every codec reads arrays. Its class says what else it reads: a `LabelCodec` reads labels from a
+file, `Masks` reads mask images, and `NextTokens` makes its targets from the text. A source picks
+its reader by that class, once, and never asks for the task's name. What a codec learns from the
 training data goes into the `DataInfo`.
 """
 
@@ -8,7 +10,7 @@ import abc
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +19,7 @@ from gacli.config.schema.tasks import IGNORED_LABEL, TrainOn
 from gacli.data import checks
 from gacli.data.base import Data, DataInfo
 from gacli.data.codec import summarise
-from gacli.data.labels import Labels, listed
+from gacli.data.labels import Labels, listed, look_unique
 from gacli.errors import UserError
 from gacli.messages import counted, did_you_mean
 
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 
 # One stray label would otherwise ask for a last layer of any size.
 MAX_UNUSED_LABELS = 1_000_000
+
+Wanted = TypeVar("Wanted", bound="TargetCodec")
 
 
 class TargetCodec(abc.ABC):
@@ -69,7 +73,11 @@ class TargetCodec(abc.ABC):
         """The last step of encoding, which may depend on what `fit_arrays` found."""
         return encoded
 
-    # Sources of mask images call this one.
+    def fit_columns(self, info: DataInfo, columns: Any, rows: Any, saved: Any) -> DataInfo:
+        raise self.cannot_use("A table")
+
+    def encode_columns(self, columns: Any, info: DataInfo) -> Any:
+        raise self.cannot_use("A table")
 
     def fit_masks(
         self, info: DataInfo, splits: Sequence["ScannedMasks"], saved: DataInfo | None
@@ -77,41 +85,14 @@ class TargetCodec(abc.ABC):
         """Describe the targets, given what the masks hold. The training split comes first."""
         raise self.cannot_use("A mask")
 
-    # Sources with a label per row, line or folder call these two.
-
     def fit_labels(self, info: DataInfo, labels: Labels, saved: DataInfo | None) -> DataInfo:
-        """Describe the targets, given the labels of the training file."""
         raise self.cannot_use(labels.source)
 
     def encode_labels(self, labels: Labels, info: DataInfo) -> np.ndarray:
         raise self.cannot_use(labels.source)
 
-    # Sources with one or more columns of labels call these three.
-
     def column_has_classes(self, name: str, is_numeric: bool) -> bool:
-        """Whether a column is to be read as names, and not as numbers."""
         return self.has_classes
-
-    def fit_columns(
-        self,
-        info: DataInfo,
-        columns: Mapping[str, Labels],
-        rows: np.ndarray,
-        saved: DataInfo | None,
-    ) -> DataInfo:
-        """Describe the targets, given the training file's columns and the `rows` that train."""
-        return self.fit_labels(info, self._only(columns), saved)
-
-    def encode_columns(self, columns: Mapping[str, Labels], info: DataInfo) -> Any:
-        return self.encode_labels(self._only(columns), info)
-
-    def _only(self, columns: Mapping[str, Labels]) -> Labels:
-        if len(columns) > 1:
-            raise UserError(
-                f"dataset.label names {len(columns)} columns, and task={self.task} predicts one. "
-                "Set task=multi_output or, if each column is a yes or a no, task=multi_label."
-            )
-        return next(iter(columns.values()))
 
     def complete(self, data: Data, saved: DataInfo | None) -> Data:
         """Runs after any source, for what a source could not describe or check."""
@@ -133,6 +114,12 @@ class TargetCodec(abc.ABC):
         """What to call each input of an example that has several."""
         return f"input {place + 1}"
 
+    def expect(self, kind: type[Wanted], source: str) -> Wanted:
+        """Return this codec if it is of the `kind` that `source` serves, and refuse it if not."""
+        if not isinstance(self, kind):
+            raise self.cannot_use(source)
+        return self
+
     def cannot_use(self, source: str) -> UserError:
         return UserError(
             f"{source} cannot serve task={self.task}. Choose another task or dataset; `gacli ls` "
@@ -140,7 +127,52 @@ class TargetCodec(abc.ABC):
         )
 
 
-class ClassLabels(TargetCodec):
+class LabelCodec(TargetCodec):
+    """Reads labels as a file gives them. It alone decides what a missing label means."""
+
+    def column_has_classes(self, name: str, is_numeric: bool) -> bool:
+        """Whether a table's label column is to be read as names, and not as numbers."""
+        return False
+
+    @abc.abstractmethod
+    def fit_labels(self, info: DataInfo, labels: Labels, saved: DataInfo | None) -> DataInfo:
+        """Describe the targets, given the labels of the training file."""
+
+    @abc.abstractmethod
+    def encode_labels(self, labels: Labels, info: DataInfo) -> np.ndarray:
+        """Turn the labels of any file into targets."""
+
+    def fit_columns(
+        self,
+        info: DataInfo,
+        columns: Mapping[str, Labels],
+        rows: np.ndarray,
+        saved: DataInfo | None,
+    ) -> DataInfo:
+        """Describe the targets, given a table's label columns and the `rows` that train."""
+        return self.fit_labels(info, self._only(columns), saved)
+
+    def encode_columns(self, columns: Mapping[str, Labels], info: DataInfo) -> Any:
+        """Turn a table's label columns into targets."""
+        return self.encode_labels(self._only(columns), info)
+
+    def _only(self, columns: Mapping[str, Labels]) -> Labels:
+        if len(columns) > 1:
+            raise UserError(
+                f"dataset.label names {len(columns)} columns, and task={self.task} predicts one. "
+                "Set task=multi_output or, if each column is a yes or a no, task=multi_label."
+            )
+        return next(iter(columns.values()))
+
+
+class ClassCodec(LabelCodec):
+    """Reads labels that name classes."""
+
+    def column_has_classes(self, name: str, is_numeric: bool) -> bool:
+        return True
+
+
+class ClassLabels(ClassCodec):
     """Class numbers from 0, of any rank, with -1 for a target that does not count."""
 
     has_classes = True
@@ -180,6 +212,7 @@ class ClassLabels(TargetCodec):
         return f"{target} ({names[target]})" if is_named else super().preview(target, info)
 
     def fit_labels(self, info: DataInfo, labels: Labels, saved: DataInfo | None) -> DataInfo:
+        labels.require_one_each()
         if saved:
             names = saved.class_names or tuple(map(str, range(saved.classes or 0)))
         else:
@@ -187,6 +220,7 @@ class ClassLabels(TargetCodec):
         return replace(info, classes=len(names), class_names=names)
 
     def encode_labels(self, labels: Labels, info: DataInfo) -> np.ndarray:
+        labels.require_one_each()
         classes = info.class_names or ()
         numbers = {name: number for number, name in enumerate(classes)}
         encoded = np.array([numbers.get(label, -1) for label in labels.values], np.int32)
@@ -204,7 +238,7 @@ class ClassLabels(TargetCodec):
         return labels if labels.ndim == 1 else np.zeros(size)
 
 
-class Numbers(TargetCodec):
+class Numbers(LabelCodec):
     """Float32 values, in their own units."""
 
     def encode_array(self, values: np.ndarray, name: str) -> np.ndarray:
@@ -220,6 +254,7 @@ class Numbers(TargetCodec):
         return []
 
     def fit_labels(self, info: DataInfo, labels: Labels, saved: DataInfo | None) -> DataInfo:
+        labels.require_one_each()
         return replace(info, target_shape=(1,))
 
     def describe(self, info: DataInfo) -> str:
@@ -228,6 +263,7 @@ class Numbers(TargetCodec):
         return f"numbers of shape {info.target_shape}"
 
     def encode_labels(self, labels: Labels, info: DataInfo) -> np.ndarray:
+        labels.require_one_each()
         numbers = np.empty((len(labels.values), 1), np.float32)
         for index, label in enumerate(labels.values):
             try:
@@ -320,6 +356,11 @@ def _sorted_classes(labels: Labels) -> tuple[str, ...]:
     if len(names) < 2:
         raise UserError(
             f"{labels.source} has only the class '{names[0]}'. A classifier needs two or more."
+        )
+    if labels.if_too_many and look_unique(labels.values):
+        raise UserError(
+            f"{labels.source}: {len(names):,} different labels in {len(labels.values):,} rows, "
+            f"such as '{labels.values[0][:80]}', are too many to be classes. {labels.if_too_many}"
         )
     if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names):
         names.sort(key=int)
