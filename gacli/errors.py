@@ -3,11 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gacli.safe_text import shown
+
 
 class GacliError(Exception):
     """The run or the check failed. The message gives the cause and the remedy."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        """The message may quote a user's cell or a URI, and goes to terminals and logs."""
+        return shown(super().__str__())
 
 
 class UserError(GacliError):

@@ -13,6 +13,7 @@ from rich.progress import Progress as Bar
 from gacli.launch.streams import discard_output, ignore_write_errors
 from gacli.runs.class_metrics import overall
 from gacli.runs.events import Event, LoggedMetrics, Notice, Progress, Started
+from gacli.safe_text import shown
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -30,15 +31,16 @@ def _number(value: float | None) -> str:
 
 
 def describe(event: Notice | Started | LoggedMetrics) -> str:
+    """The event as a line that is safe for a terminal or a log."""
     if isinstance(event, Notice):
-        return f"Warning: {event.text}" if event.warning else event.text
+        return shown(f"Warning: {event.text}" if event.warning else event.text)
     if isinstance(event, Started):
         return event.sentence
-    return f"epoch {event.epoch}  step {event.step:,}  {describe_metrics(event.metrics)}"
+    return shown(f"epoch {event.epoch}  step {event.step:,}  {describe_metrics(event.metrics)}")
 
 
 class Screen(Console):
-    """Prints users' text as it is, and ignores write errors: `| head` must not end a run."""
+    """Prints users' text as text, and ignores write errors: `| head` must not end a run."""
 
     def __init__(self, stderr: bool = False) -> None:
         super().__init__(
@@ -52,8 +54,9 @@ class Screen(Console):
         ignore_write_errors(self.file)
 
     def say(self, text: str, style: str | None = None) -> None:
+        text = shown(text).encode(self.encoding, "replace").decode(self.encoding)
         try:
-            self.print(text.encode(self.encoding, "replace").decode(self.encoding), style=style)
+            self.print(text, style=style)
         except OSError:
             self.on_broken_pipe()
 
