@@ -1,21 +1,51 @@
-"""The optimizer, with its learning-rate schedule and its groups of weights."""
+"""The optimizer, with its learning rate, its schedule and its groups of weights."""
 
 from collections.abc import Sequence
 
 import keras
 
+from gacli.assembly.build import Parts
 from gacli.assembly.schedule import Schedule
+from gacli.compat.layers import sublayers
 from gacli.compat.optimizer_groups import Rates, set_rates
 from gacli.compat.optimizer_tracing import share_traces
 from gacli.compat.variables import leaf_optimizers
+from gacli.config.learning_rate import default_rate, has_auto_rate, with_rate
 from gacli.config.schema import Config
 from gacli.errors import UserError
 from gacli.models.instantiate import resolved
 
 
+def resolve_learning_rate(config: Config, parts: Parts) -> tuple[Config, str | None]:
+    """Replace `optimizer.learning_rate=auto` by a number, and say in a sentence what the rate is."""
+    if not has_auto_rate(config):
+        rate = config.optimizer.arguments.get("learning_rate")
+        return config, f"The learning rate is {rate:g}." if isinstance(rate, int | float) else None
+    rate, job = default_rate(
+        config,
+        reads_text=parts.data.info.vocabulary_size is not None,
+        trains_base=config.task.scores_tokens or not _has_frozen_base(parts.saved_model),
+    )
+    return with_rate(config, rate), f"The learning rate is {rate:g}, the default for {job}."
+
+
+def _has_frozen_base(model: keras.Model) -> bool:
+    """Whether the weights that train are those of the last layer, or lie outside the backbone."""
+    layers = [layer for layer in sublayers(model) if layer.weights]
+    backbones = [layer for layer in layers if "backbone" in layer.name]
+    if backbones:
+        return not any(backbone.trainable_weights for backbone in backbones)
+    head = layers[-1] if layers and isinstance(layers[-1], keras.layers.Dense) else None
+    is_adapted = head is not None and bool(sublayers(head))
+    in_head = set(map(id, head.weights)) if head and not is_adapted else set()
+    return all(id(weight) in in_head for weight in model.trainable_weights)
+
+
 def make_optimizer(config: Config) -> keras.Optimizer:
     """The optimizer to compile the model with. `build_optimizer` gives it its schedule."""
     target, arguments = config.optimizer.target, resolved(config.optimizer.arguments, "optimizer")
+    if has_auto_rate(config):  # Keras's default, where `resolve_learning_rate` has not run.
+        del arguments["learning_rate"]
     if isinstance(arguments.get("learning_rate"), int):  # Keras refuses 1 for 1.0.
         arguments["learning_rate"] = float(arguments["learning_rate"])
     try:
@@ -48,7 +78,8 @@ def build_optimizer(
     optimizer = getattr(wrapped, "inner_optimizer", wrapped)
     _refuse_own_accumulation(optimizer, target)
     for leaf in leaf_optimizers(optimizer):
-        share_traces(leaf)
+        if config.fast_layers:
+            share_traces(leaf)
         if rates:
             set_rates(leaf, rates)
     if not config.schedule.sets_rate:
@@ -62,7 +93,7 @@ def build_optimizer(
                 "warm-up."
             )
         given = config.optimizer.arguments.get("learning_rate") if leaf is optimizer else None
-        peak = float(given or leaf.learning_rate.numpy())
+        peak = float(given if isinstance(given, int | float) else leaf.learning_rate.numpy())
         schedules.append(schedule.for_optimizer(leaf, peak))
         leaf.learning_rate = schedules[-1]
     return schedules

@@ -1,6 +1,6 @@
-"""The `optimizer` group. Keys carry Keras's names and defaults."""
+"""The `optimizer` group. Keys carry Keras's names and, but for the rate, its defaults."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
@@ -59,8 +59,13 @@ class OptimizerConfig(Target):
 class KerasOptimizer(OptimizerConfig):
     model_config = ConfigDict(extra="forbid")
 
-    learning_rate: Recipe[NonNegative] = 0.001
-    """The rate at the top of the schedule."""
+    scratch_rate: ClassVar[float] = 0.001
+    """Keras's default rate, which suits weights that start at random."""
+    fine_tuning_factor: ClassVar[float] = 1
+    """Multiplies Adam's rates for fine-tuning."""
+
+    learning_rate: Recipe[NonNegative | Literal["auto"]] = "auto"
+    """The rate at the top of the schedule. `auto` chooses by the job, and the choice is saved."""
     weight_decay: Recipe[NonNegative | None] = None
     """Decoupled weight decay."""
     no_decay: Annotated[Recipe[Patterns], Needs("weight_decay", 0.01, unless="groups")] = ()
@@ -106,8 +111,9 @@ class AdamW(Adam):
 
 
 class SGD(KerasOptimizer):
-    learning_rate: Recipe[NonNegative] = 0.01
-    """The rate at the top of the schedule."""
+    scratch_rate = 0.01
+    fine_tuning_factor = 50  # Its step is not normalised, and most gradients are far below 1.
+
     momentum: Recipe[Fraction] = 0.0
     """The share of the velocity that each step keeps."""
     nesterov: Annotated[Recipe[bool], Needs("momentum", 0.9)] = False
@@ -126,6 +132,8 @@ class RMSprop(KerasOptimizer):
 
 
 class Lion(KerasOptimizer):
+    fine_tuning_factor = 0.2  # Every weight moves by the whole rate.
+
     beta_1: Recipe[Annotated[float, Field(gt=0, le=1)]] = 0.9
     """The momentum's share in the update."""
     beta_2: Recipe[Fraction] = 0.99
@@ -133,6 +141,8 @@ class Lion(KerasOptimizer):
 
 
 class Adafactor(KerasOptimizer):
+    fine_tuning_factor = 50  # Its step is relative to the weights' size, which is about 0.02.
+
     beta_2_decay: Recipe[Annotated[float, Field(le=0)]] = -0.8
     """The exponent of the second moment's decay."""
     epsilon_1: Recipe[NonNegative] = 1e-30

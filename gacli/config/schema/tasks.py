@@ -52,15 +52,19 @@ class TaskConfig(Section):
     """The keys that every task has, and what commands must know of it without TensorFlow."""
 
     own_metrics: ClassVar[tuple[str, ...]]
-    """The names that it reports beside the loss."""
+    """The metrics that the task reports beside the loss."""
     whole_set_metrics: ClassVar[tuple[str, ...]] = ()
-    """Further names that only validation reports, since they need a whole set's outputs."""
+    """Further metrics that only validation reports, since they need a whole set's outputs."""
     named_metrics: ClassVar[tuple[str, ...]] = ()
-    """Further names that it reports when `task.metrics` lists them."""
+    """Further metrics that the task reports when `task.metrics` lists them."""
     has_reference: ClassVar[bool] = False
-    """Whether its loss compares the model with the one that the run began with."""
+    """Whether the loss compares the model with the one that the run began with."""
+    scores_tokens: ClassVar[bool] = False
+    """Whether the loss is taken from logits over a vocabulary, which it can form in chunks."""
+    fine_tuning_rate: ClassVar[float | None] = None
+    """Adam's default rate on a trained model, if the task needs another than the usual one."""
     predict_flags: ClassVar[tuple[str, ...]] = ()
-    """The flags of `gacli predict` that apply to it alone."""
+    """The flags of `gacli predict` that apply to this task alone."""
     predict_formats: ClassVar[tuple[str, ...]] = ("csv", "tsv", "jsonl", "json", "npy")
     """What `gacli predict` can write. The first is the default."""
     takes_prompt: ClassVar[bool] = False
@@ -80,6 +84,9 @@ class TaskConfig(Section):
     def metrics_are_known(self) -> bool:
         """Whether `own_metrics` and `whole_set_metrics` are all that it reports."""
         return not self.metrics
+
+    def check_dataset(self, target: str) -> None:
+        """Raise a `ValueError` for a key that does not apply to the dataset with this `_target_`."""
 
     @field_validator("metrics")
     @classmethod
@@ -227,16 +234,22 @@ class LanguageModelConfig(TaskConfig):
     predict_flags = ("max_tokens", "temperature", "top_k", "top_p", "seed")
     predict_formats = ("text", "csv", "tsv", "jsonl", "json")
     takes_prompt = True
+    scores_tokens = True
 
     name: Recipe[Literal["language_model"]] = "language_model"
     train_on: Recipe[TrainOn] = "assistant"
     """The part of a chat that the loss covers: each `assistant` turn with its end-of-turn token,
     the `last` of those, or `all` tokens."""
 
+    def check_dataset(self, target: str) -> None:
+        if self.train_on != "assistant" and target != "gacli.data.chat.open_chat":
+            raise ValueError("task.train_on applies only to dataset=chat. Remove it.")
+
 
 class PreferenceConfig(LanguageModelConfig):
     own_metrics = ("reward_margin", "reward_accuracy")
     has_reference = True
+    fine_tuning_rate = 1e-6
 
     name: Recipe[Literal["preference"]] = "preference"  # type: ignore[assignment]
     beta: Recipe[Positive] = 0.1
