@@ -27,7 +27,7 @@ from gacli.models.outputs import OutputSpec, check_vocabulary, probe
 from gacli.models.spec import Problem
 from gacli.models.tokenizer import PublishedTokenizer
 from gacli.tasks import make_task
-from gacli.tasks.base import DrawOverlays, Output, WholeSetScorer
+from gacli.tasks.base import DrawOverlays, Output, Task, WholeSetScorer
 from gacli.tasks.metrics import metric_results
 from gacli.tasks.objective import objective
 
@@ -41,6 +41,8 @@ COMPILED = (
 
 @dataclass(frozen=True, kw_only=True)
 class Parts:
+    task: Task
+    problem: Problem
     data: Data
     """Its notices include the model's."""
     model: keras.Model
@@ -81,20 +83,35 @@ def assemble(
     lora, start = _adapt(model, config, problem)
     freeze(model, config.model.freeze)
 
-    whole, outputs, data = task.wrap(model, problem, outputs, data, lora)
-    measured = objective(config.task, outputs, problem, sample(data)[1])
+    parts = with_objective(config, task, problem, model, outputs, data, lora)
     notices = (
         summary(config, data),
-        *data.notices,
+        *parts.data.notices,
         *([lora.describe()] if lora else []),
-        *measured.notices,
-        *_unreported(measured.whole_set_metrics, config, data),
+        *_unreported(parts.whole_set_metrics, config, data),
         *unloadable,
         *(converter_notices(config.model, problem) if isinstance(config.model, HubConfig) else []),
         *([COMPILED] if model.compiled else []),
     )
+    return replace(parts, data=replace(parts.data, notices=notices), start=start)
+
+
+def with_objective(
+    config: Config,
+    task: Task,
+    problem: Problem,
+    model: keras.Model,
+    outputs: OutputSpec,
+    data: Data,
+    lora: Lora | None = None,
+) -> Parts:
+    """Give a model the task's wrapper, loss and metrics. `gacli evaluate` starts from here."""
+    whole, outputs, data = task.wrap(model, problem, outputs, data, lora)
+    measured = objective(config.task, outputs, problem, sample(data)[1])
     return Parts(
-        data=replace(data, notices=notices),
+        task=task,
+        problem=problem,
+        data=replace(data, notices=(*data.notices, *measured.notices)),
         model=whole,
         saved_model=model,
         loss=measured.loss,
@@ -106,7 +123,7 @@ def assemble(
         ignores_padding=measured.ignores_padding,
         pretrained=isinstance(config.model, PretrainedConfig) and config.model.pretrained,
         lora=lora,
-        start=start,
+        start={},
     )
 
 

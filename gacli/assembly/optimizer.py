@@ -17,7 +17,7 @@ from gacli.models.instantiate import resolved
 
 
 def resolve_learning_rate(config: Config, parts: Parts) -> tuple[Config, str | None]:
-    """Replace `optimizer.learning_rate=auto` by a number, and say in a sentence what the rate is."""
+    """Replace `optimizer.learning_rate=auto` by a number, and say what the rate is."""
     if not has_auto_rate(config):
         rate = config.optimizer.arguments.get("learning_rate")
         return config, f"The learning rate is {rate:g}." if isinstance(rate, int | float) else None

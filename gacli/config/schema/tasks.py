@@ -86,7 +86,7 @@ class TaskConfig(Section):
         return not self.metrics
 
     def check_dataset(self, target: str) -> None:
-        """Raise a `ValueError` for a key that does not apply to the dataset with this `_target_`."""
+        """Raise a `ValueError` for a key that does not apply to the dataset `target`."""
 
     @field_validator("metrics")
     @classmethod
