@@ -38,6 +38,8 @@ class Structure:
     head: keras.Layer | None = None
     """The linear layer whose outputs are the model's: a `Dense`, or a `ReversibleEmbedding` that
     is called with `reverse=True`."""
+    ignores_padding: bool = False
+    """Whether the outputs are the same however much padding follows a text."""
 
 
 def declare(model: keras.Model, structure: Structure) -> keras.Model:
