@@ -60,6 +60,22 @@ def test_an_einsum_layer_factors_into_its_contracted_axes_and_the_rest(
     assert layer.kernel.numpy().tobytes() == before[0].tobytes()
 
 
+def test_the_reference_is_the_kept_start_or_else_the_base_model():
+    model, x = mlp(layers.Dense(8, "tanh")), np.random.default_rng(0).normal(size=(5, 6))
+    base = model(x)
+    lora = with_random_b(adapted(model, dropout=0.5))
+    start, trained = model(x), model.trainable_weights
+    with lora.as_reference():
+        np.testing.assert_array_equal(model(x), base)
+    lora.keep_start()
+    for weight in trained:
+        weight.assign(2 * weight)
+    with lora.as_reference():
+        np.testing.assert_array_equal(model(x, training=True), start)
+    assert np.abs(model(x) - start).max() > 0.1 < np.abs(base - start).max()
+    assert list(map(id, model.trainable_weights)) == list(map(id, trained))
+
+
 def test_a_starts_as_in_peft_and_b_at_zero():
     model = seeded(keras.Input((400,)), layers.Dense(400), layers.Dense(400), layers.Dense(2))
     first, second = adapted(model, rank=16).adapters.values()

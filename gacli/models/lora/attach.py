@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +15,13 @@ from gacli.compat.variables import swapped
 from gacli.config.schema.lora import LoraConfig
 from gacli.messages import counted
 from gacli.models.lora import peft, targets
-from gacli.models.lora.adapter import Adapter, Factoring, Linear
+from gacli.models.lora.adapter import Adapter, Factoring, Linear, LinearAdapter
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lora:
     model: keras.Model
-    adapters: dict[str, Adapter]
+    adapters: dict[str, LinearAdapter]
     """By the name of the layer that each belongs to."""
     dropout: float
     targets: list[str]
@@ -36,6 +36,15 @@ class Lora:
         adapters = set(map(id, named.values()))
         head = [weight for weight in self.model.trainable_weights if id(weight) not in adapters]
         return named | {f"head/{index}": weight for index, weight in enumerate(head)}
+
+    def keep_start(self) -> None:
+        """Keep frozen copies of the adapters as they are now, for `as_reference`."""
+        for adapter in self.adapters.values():
+            adapter.keep_start()
+
+    def as_reference(self) -> AbstractContextManager[None]:
+        """Within the block, the model is what `keep_start` kept, or else the base model."""
+        return self.setting(is_on=False)
 
     @contextmanager
     def setting(self, **attributes: Any) -> Iterator[None]:
@@ -91,8 +100,8 @@ def add_adapters(model: keras.Model, config: LoraConfig, *, seed: int, trains_he
 
     adapters = {}
     for name, start in starts.items():
-        adapters[name] = Adapter(layers[name], *start, dropout, places[name])
-        adapters[name].attach_to(layers[name])
+        adapters[name] = LinearAdapter(layers[name], *start, dropout, places[name])
+        adapters[name].attach()
     endings = sorted({name.rpartition(".")[2] for name in adapters})
     are_enough = sum(name.rpartition(".")[2] in endings for name in layers) == len(adapters)
     return Lora(
