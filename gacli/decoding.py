@@ -1,12 +1,16 @@
-"""Detects the encoding of a file that a user saved."""
+"""Name the encoding of a file that a user saved, for one strict decoding."""
 
 WINDOWS = "windows-1252"
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", WINDOWS)
 
 
 def detect_encoding(sample: bytes) -> str:
-    """One of `ENCODINGS`. The sample may end in the middle of a character."""
-    if sample.isascii() and 0 not in sample:  # Most files, and chardet takes 0.1 s to load.
+    """Return one of `ENCODINGS`. The sample may end in the middle of a character."""
+    # One stray byte makes chardet take UTF-8 for Windows-1252, which garbles all the rest
+    # without an error. Text that is mostly UTF-8 must decode as that, or be refused.
+    text = sample.decode("utf-8", "replace")
+    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    if "\0" not in text and 2 * text.count("\ufffd") <= non_ascii:
         return "utf-8"
     import chardet
 

@@ -70,7 +70,13 @@ def read_text(path: Path) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     if len(raw) > MAX_BYTES:
         raise UserError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a YAML file.")
-    text = raw.decode(detect_encoding(raw), errors="replace")
+    try:
+        text = raw.decode(encoding := detect_encoding(raw)).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UserError(
+            f"{path}, line {line}: this is not {encoding} text. Save the file as UTF-8."
+        ) from error
     text = re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
     # Text pasted from a web page has no-break spaces. Those inside a value stay.
     return _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), text)

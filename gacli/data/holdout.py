@@ -1,6 +1,9 @@
 """Decide which examples train, which validate and which are kept for the test."""
 
-from collections.abc import Callable
+import filecmp
+import itertools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Generic, TypedDict, TypeVar
 
@@ -13,11 +16,17 @@ from gacli.data.partition import choose_folds, choose_held_out
 from gacli.data.splits import digest
 from gacli.errors import UserError
 from gacli.messages import counted
+from gacli.records import Shards, find_shards, find_splits
 
 DEFAULT_FRACTION = 0.1
 # What a set may call its own splits, in order of preference.
 TRAIN_NAMES = ("train", "training")
 VALIDATION_NAMES = ("validation", "valid", "val", "dev", "test")
+
+_SCORE_OTHER_DATA = (
+    "A score on it would be too good. Give other examples, or hold some out with "
+    "dataset.validation_fraction or dataset.test_fraction instead."
+)
 
 Store = TypeVar("Store")
 Result = TypeVar("Result")
@@ -83,6 +92,50 @@ class Holdout(Generic[Store]):
         return train, validation, test
 
 
+def read_splits(
+    config: RecordFileConfig, request: Request, read: Callable[[Shards], Part[Store]]
+) -> Holdout[Store]:
+    """Find the files of each split, and read them. The training files are read first.
+
+    Beside its training shards, `dataset.path` may hold shards to validate on. Its test shards are
+    read only if `dataset.test_path` asks for them.
+    """
+    found = find_splits(config.path)
+    train = found.get("train") or found.get(None)
+    if not train and request.saved and len(found) == 1:
+        train = found.popitem()[1]
+    if not train:
+        raise UserError(
+            f"'{config.path}' has only shards named {' and '.join(map(str, found))}, and those "
+            "never train. Give the training shards too, or name one file."
+        )
+    validation, notices = found.get("validation"), []
+    if config.validation_path:
+        validation = find_shards(config.validation_path, "validation")
+    test = find_shards(config.test_path, "test") if config.test_path else None
+    if train.files != (config.path,):
+        named = {"training": train, "validation": validation, "the test": test}
+        uses = (f"{_listed(one)} for {use}" for use, one in named.items() if one)
+        notices.append(f"Reading {', '.join(uses)}.")
+    if "test" in found and not test:
+        notices.append(
+            f"Leaving out {_listed(found['test'])}. To score the test shards at the end, set "
+            "dataset.test_path to the same path."
+        )
+    if not (request.saved or config.legacy_reading):
+        others = [file for shards in (validation, test) if shards for file in shards.files]
+        for own, other in itertools.product(train.files, others):
+            if filecmp.cmp(own, other, shallow=False) if own != other else True:
+                raise UserError(f"'{other}' is the training file '{own}'. {_SCORE_OTHER_DATA}")
+    first = read(train)
+    return Holdout(first, validation and read(validation), test and read(test), tuple(notices))
+
+
+def _listed(shards: Shards) -> str:
+    first, more = shards.files[0].relative_to(shards.folder), len(shards.files) - 1
+    return f"'{first}'" + (f" and {more:,} more" if more else "")
+
+
 def hold_out(
     train: Part[Store],
     validation: Part[Store] | None,
@@ -93,11 +146,21 @@ def hold_out(
     *,
     test: Part[Store] | None = None,
     groups: Callable[[], np.ndarray] | None = None,
+    contents: Callable[[Store], Iterable[Hashable]] | None = None,
+    unit: str = "example",
 ) -> Holdout[Store]:
-    """Apply the keys of the splits. `labels` and `groups` are called only to divide `train`."""
+    """Apply the keys of the splits. `labels` and `groups` are called only to divide `train`.
+
+    `contents` lists a store's examples, to find the training data in another order. `unit` is what
+    the parts' indices count, for messages.
+    """
+    if not config.legacy_reading:
+        is_used = config.validation_fraction is None and config.fold is None
+        scored = {"validation": validation if is_used else None, "test": test}
+        _refuse_training_data(train, scored, request, contents)
     if request.saved and request.saved.fingerprint != train.fingerprint:
         # New data under evaluation, none of which trained. A second file is still the run's own.
-        if validation and isinstance(config, RecordFileConfig):
+        if isinstance(config, RecordFileConfig) and config.validation_path:
             notice = "Scoring dataset.path, and not dataset.validation_path."
             return Holdout(train, train, test, (notice,))
         return Holdout(train, validation or train, test)
@@ -110,7 +173,8 @@ def hold_out(
 
     size = len(train.indices)
     seed = request.seed if config.split_seed is None else config.split_seed
-    pool = _Pool(train, request.targets.strata(labels, size), groups() if groups else None, seed)
+    strata = request.targets.strata(labels, size)
+    pool = _Pool(train, strata, groups() if groups else None, seed, unit)
     notices = []
     # The test split comes first, so that it is the same under every fold and fraction.
     if config.test_fraction:
@@ -129,7 +193,7 @@ def hold_out(
             own = pool.take(held)
             notices.append(f"Holding out {pool.last_taken} for validation{instead}")
         else:
-            notices.append("There are too few examples to hold any out.")
+            notices.append(f"There are too few {unit}s to hold any out.")
     if lost := len(np.unique(pool.strata)) - len(np.unique(pool.strata[pool.left])):
         request.warn(
             f"The split leaves {counted(lost, 'class')} with no example to train on. Add examples "
@@ -139,13 +203,34 @@ def hold_out(
     return Holdout(rest, own, test, tuple(notices))
 
 
+def _refuse_training_data(
+    train: Part[Store],
+    scored: dict[str, Part[Store] | None],
+    request: Request,
+    contents: Callable[[Store], Iterable[Hashable]] | None,
+) -> None:
+    trained = request.saved.fingerprint if request.saved else train.fingerprint
+    if train.fingerprint != trained:  # New data under evaluation is scored in their place.
+        scored, contents = {"test": scored["test"]}, None
+    for name, part in scored.items():
+        if part and (
+            part.fingerprint == trained
+            or (
+                contents
+                and len(part.indices) == len(train.indices)
+                and Counter(contents(part.store)) == Counter(contents(train.store))
+            )
+        ):
+            raise UserError(f"The {name} data is the training data. {_SCORE_OTHER_DATA}")
+
+
 class _Pool(Generic[Store]):
     """The examples that splits are taken from. Masks are over those that are `left`."""
 
     def __init__(
-        self, part: Part[Store], strata: np.ndarray, groups: np.ndarray | None, seed: int
+        self, part: Part[Store], strata: np.ndarray, groups: np.ndarray | None, seed: int, unit: str
     ) -> None:
-        self._part, self._groups, self._seed = part, groups, seed
+        self._part, self._groups, self._seed, self._unit = part, groups, seed, unit
         self.strata = np.unique(strata, return_inverse=True)[1]
         self.left = np.arange(len(strata))
         self.last_taken = ""
@@ -157,7 +242,7 @@ class _Pool(Generic[Store]):
         if key and not held.any():
             reason = "each class must keep one for training"
             raise UserError(
-                f"dataset.{key} can hold out none of the {len(held):,} examples, because "
+                f"dataset.{key} can hold out none of the {len(held):,} {self._unit}s, because "
                 f"{reason if groups is None else 'they are one group'}. Add data, or set it to 0."
             )
         return held
@@ -166,13 +251,13 @@ class _Pool(Generic[Store]):
         groups = self._groups_at(self.left)
         units = len(self.left if groups is None else np.unique(groups))
         if units < folds:
-            unit = counted(units, "example" if groups is None else "group")
+            unit = counted(units, self._unit if groups is None else "group")
             raise UserError(f"{unit} cannot fill {folds:,} folds. Lower dataset.folds.")
         return choose_folds(self.strata[self.left], folds, self._seed, groups) == fold
 
     def take(self, held: np.ndarray) -> Part[Store]:
         taken, self.left = self.left[held], self.left[~held]
-        self.last_taken = f"{len(taken):,} of {len(self.strata):,} examples"
+        self.last_taken = f"{len(taken):,} of {len(self.strata):,} {self._unit}s"
         if (groups := self._groups_at(taken)) is not None:
             self.last_taken += f" ({counted(len(np.unique(groups)), 'group')})"
         return self._part.select(taken)

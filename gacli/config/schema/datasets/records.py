@@ -1,5 +1,6 @@
 """Datasets that are files of records: tables, texts and pairs."""
 
+import os
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -18,8 +19,11 @@ from gacli.config.schema.datasets.base import (
     require_path,
 )
 from gacli.config.schema.datasets.images import ImagesConfig
-from gacli.config.schema.section import Size
+from gacli.config.schema.section import Size, Whole
 from gacli.config.schema.tags import Layout, Recipe
+from gacli.errors import UserError
+from gacli.records import ReadOptions
+from gacli.records.shards import is_glob, names_files, no_data_files
 
 
 def _require_known_encoding(name: str) -> str:
@@ -30,32 +34,44 @@ def _require_known_encoding(name: str) -> str:
     return name
 
 
-_COMPATIBLE_ROLES = {("label", "categorical"), ("categorical", "ignore")}
+_COMPATIBLE_ROLES = {
+    ("label", "categorical"),
+    ("categorical", "ignore"),
+    ("label", "numbers"),
+    ("weight", "numbers"),
+}
 
 
 class RecordFileConfig(DatasetConfig):
     path: Recipe[Location]
-    """The file to train on."""
+    """The file to train on, or a folder or glob of shards."""
     validation_path: Recipe[Location | None] = None
-    """A second file of the same form, to validate on."""
+    """A second file, folder or glob, to validate on."""
     test_path: Recipe[Location | None] = None
-    """A file of the same form that the best model is scored on at the end."""
+    """A file, folder or glob that the best model is scored on at the end."""
     encoding: Recipe[Annotated[str, AfterValidator(_require_known_encoding)] | None] = None
     """The text encoding, where it is not UTF-8, UTF-16 or Windows-1252."""
-
-    def check_files(self) -> None:
-        for key in ("path", "validation_path", "test_path"):
-            if path := getattr(self, key):
-                require_path(key, path, "file")
-
-
-class DelimitedFileConfig(RecordFileConfig):
     delimiter: Recipe[Annotated[str, Field(min_length=1, max_length=1)] | None] = None
     """The character between cells. By default a comma, semicolon, tab or bar is recognised."""
     header: Recipe[bool | Literal["auto"]] = "auto"
     """Whether a row names the columns. Without one, they are numbered from 0."""
     columns: Recipe[tuple[Name, ...]] = ()
     """A name for each column in turn, for a file with no header; with `header=true`, new names."""
+    quotes: Recipe[Literal["auto", "csv", "plain"]] = "auto"
+    """Whether a delimited file's quotes enclose cells, as in CSV, or are plain text."""
+    sheet: Recipe[Name | None] = None
+    """The sheet of a workbook. By default the only one that has the columns to read."""
+
+    @property
+    def read_options(self) -> ReadOptions:
+        return ReadOptions.from_keys(dict(self))
+
+    def check_files(self) -> None:
+        for key in ("path", "validation_path", "test_path"):
+            if (path := getattr(self, key)) and not names_files(str(path)):
+                if is_glob(path) or os.path.isdir(path):  # noqa: PTH112 (it never raises)
+                    raise UserError(f"dataset.{key}: {no_data_files(path)}")
+                require_path(key, path, "file")
 
     @field_validator("columns")
     @classmethod
@@ -65,7 +81,7 @@ class DelimitedFileConfig(RecordFileConfig):
         return names
 
 
-class LabelledFileConfig(DelimitedFileConfig):
+class LabelledFileConfig(RecordFileConfig):
     skip_unlabelled: Recipe[bool] = False
     """Leave out the rows whose label is empty, instead of refusing to train."""
 
@@ -77,6 +93,8 @@ class CsvConfig(LabelledFileConfig):
     """Columns to leave out, such as identifiers."""
     categorical: Recipe[Names] = ()
     """Columns to treat as categories even where they hold numbers, such as postcodes."""
+    numbers: Recipe[Names] = ()
+    """Columns to read as the numbers that they hold, even if they count the rows or mix in `%`."""
     decimal: Recipe[Literal["point", "comma"] | None] = None
     """The decimal mark, for files whose numbers could be read both ways."""
 
@@ -108,7 +126,16 @@ class TableConfig(CsvConfig, ImagesConfig):
     @model_validator(mode="after")
     def _one_role_each(self) -> Self:
         keys: dict[str, str] = {}
-        for key in ("label", "texts", "images", "dates", "weight", "categorical", "ignore"):
+        for key in (
+            "label",
+            "texts",
+            "images",
+            "dates",
+            "weight",
+            "numbers",
+            "categorical",
+            "ignore",
+        ):
             names = getattr(self, key) or ()
             for name in [names] if isinstance(names, str) else names:
                 other = keys.get(name.casefold())
@@ -137,13 +164,17 @@ class TextConfig(LabelledFileConfig):
     """Hold the padded tokens in memory, or make them per batch. `auto` holds up to 160 MB."""
 
 
-class PairsConfig(DelimitedFileConfig):
+class PairsConfig(RecordFileConfig):
     anchor: Recipe[Name | None] = None
     """The column of queries. By default `anchor`, or a usual name such as `query` or `question`."""
     positive: Recipe[Name | None] = None
     """The column of their matches. By default `positive`, or a usual name such as `answer`."""
     negatives: Recipe[Names | None] = None
     """The columns of texts that do not match. By default `negative`, `negative_1` and so on."""
+    max_negatives: Recipe[Whole | None] = None
+    """Keep only the first so many negatives of each record."""
+    ignore: Recipe[Names] = ()
+    """Columns to leave out, such as a score that every matching pair has."""
     sequence_length: Recipe[Annotated[int, Field(ge=3, le=2**24)] | None] = None
     """Tokens per text; a longer one is cut. By default a pretrained encoder's limit, else 128."""
     cache: Layout[Cache] = "auto"

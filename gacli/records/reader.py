@@ -1,0 +1,290 @@
+"""Read files of any format, as a stream of records or as whole columns."""
+
+import bisect
+import itertools
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from gacli.errors import UserError
+from gacli.records.delimited import open_delimited
+from gacli.records.header import Expected, Grid
+from gacli.records.json_files import Record, read_json, starts_like_json
+from gacli.records.options import ReadOptions, clean, match_name, no_such_column
+from gacli.records.shards import Shards
+from gacli.records.streams import (
+    KINDS,
+    Kind,
+    binary_kind,
+    damaged,
+    data_suffix,
+    limit_expansion,
+    open_seekable,
+)
+from gacli.records.workbook import open_workbook
+
+# Whole columns are gathered in blocks of rows, since a Python string per cell is large.
+_BLOCK_ROWS = 20_000
+_PARQUET_ROWS = 4096
+_STREAMED_ROWS = 256
+# Records that all have fields of their own would make a table of their number squared.
+_MAX_EMPTY_CELLS_PER_FIELD = 1000
+_SAVE_AS_TEXT = "Save it as JSON Lines or CSV"
+_FORM = 'Each record must be one object, like {"name": "value"}.'
+
+
+def kind_of(path: Path, encoding: str | None) -> Kind:
+    """Tell a file's format by its content, and where that is text, by its name and first line."""
+    if binary := binary_kind(path):
+        return binary
+    named = KINDS.get(data_suffix(path))
+    if named == "json" or starts_like_json(path, encoding):
+        return "json"
+    return "delimited" if named == "delimited" else "text"
+
+
+def holds_records(shards: Shards, encoding: str | None) -> bool:
+    """False for plain lines of text."""
+    return kind_of(shards.files[0], encoding) != "text"
+
+
+def stream_records(
+    shards: Shards, options: ReadOptions, form: str = _FORM, likely: Sequence[str] = ()
+) -> Iterator[Record]:
+    """Yield each record, in bounded memory. A table's row is a dict, with None for an empty cell.
+
+    `form` is a sentence that shows a proper record, for errors. The `likely` names tell a table's
+    header from a title above it.
+    """
+    for path in shards.files:
+        kind = kind_of(path, options.encoding)
+        if kind == "json":
+            yield from read_json(path, options.encoding, form)
+        elif kind == "parquet":
+            with _open_parquet(path) as file:
+                batches = (batch.to_pylist() for batch in file.iter_batches(_STREAMED_ROWS))
+                for number, row in enumerate(itertools.chain.from_iterable(batches), start=1):
+                    yield Record(row, path, "row", number)
+        else:
+            with _open_grid(path, kind, Expected(likely=likely), options) as grid:
+                for number, cells in grid.rows:
+                    pairs = zip(grid.header.names, cells, strict=True)
+                    row = {name: cell or None for name, cell in pairs if name}
+                    yield Record(row, path, "row", number, is_flat=True)
+
+
+@contextmanager
+def _open_grid(path: Path, kind: Kind, expected: Expected, options: ReadOptions) -> Iterator[Grid]:
+    if kind == "workbook":
+        with open_workbook(path, expected, options) as grid:
+            yield grid
+    else:
+        yield open_delimited(path, expected, options)
+
+
+@contextmanager
+def _open_parquet(path: Path) -> Iterator[Any]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with open_seekable(path) as stream:
+            # Without a buffer size, a whole row group is read at once: perhaps the whole file.
+            file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            cells = file.metadata.num_rows * file.metadata.num_columns
+            size = max(sum(group.total_byte_size for group in groups), cells)
+            limit_expansion(path, size, path.stat().st_size, _SAVE_AS_TEXT)
+            yield file
+    except (OSError, pyarrow.ArrowException) as error:
+        raise damaged(path, "Parquet", error) from error
+
+
+@dataclass
+class Columns:
+    """The records of some shards, by column, with the file and row that each came from."""
+
+    shards: Shards
+    options: ReadOptions
+    """With what reading these files showed, for the run's later files."""
+    chunks: dict[str, list[Any]] = field(default_factory=dict)
+    """Each column that was kept, as Python sequences or Arrow arrays."""
+    names: list[str] = field(default_factory=list)
+    """Every column, kept or not."""
+    numbers: "array[int]" = field(default_factory=lambda: array("q"))
+    """Each record's row, line or item in its own file."""
+    delimiter: str | None = None
+    typed: set[str] = field(default_factory=set)
+    """The columns in which a workbook held fractions as numbers, and not as text."""
+    notices: list[str] = field(default_factory=list)
+    _files: list[tuple[int, Path, str, set[str]]] = field(default_factory=list)
+    """Each file's first record, path, unit and columns."""
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def column(self, name: str) -> str:
+        """Return the files' own spelling of a name. Every shard must have that column."""
+        if (found := match_name(name, self.names)) is None:
+            raise no_such_column(self.shards.path, name, self.names)
+        if lacking := [path for _, path, _, names in self._files if found not in names]:
+            having = next(path for _, path, _, names in self._files if found in names)
+            raise UserError(
+                f"'{lacking[0]}' has no column '{found}', which '{having.name}' has. Give every "
+                "shard the same columns, or leave that column out."
+            )
+        return found
+
+    def values(self, name: str) -> list[Any]:
+        """Return a column as Python values. A record that lacks the field has None."""
+        values: list[Any] = []
+        for chunk in self.chunks[self.column(name)]:
+            values += chunk.to_pylist() if hasattr(chunk, "to_pylist") else chunk
+        return values
+
+    def place(self, index: int, column: str | None = None) -> str:
+        """Say where a record or a cell stands, for a message."""
+        _, path, unit, _ = self._file_of(index)
+        place = f"'{path}', {unit} {self.numbers[index]}"
+        return place if column is None else f"{place}, column '{column}'"
+
+    def name_of(self, index: int) -> str:
+        return self.shards.name_of(self._file_of(index)[1], self.numbers[index])
+
+    def _file_of(self, index: int) -> tuple[int, Path, str, set[str]]:
+        return self._files[bisect.bisect_right(self._files, index, key=lambda one: one[0]) - 1]
+
+
+# Some records of one file: their unit, their numbers, and each column, or None if it is not kept.
+_Block = tuple[str, Sequence[int], dict[str, Any]]
+
+
+def read_columns(
+    shards: Shards,
+    options: ReadOptions,
+    expected: Expected,
+    *,
+    keep: Callable[[str], object] = lambda name: True,
+    pack: Callable[[str, Any], Any] = lambda name, chunk: chunk,
+    as_object: Callable[[Any], Any] | None = None,
+    form: str = _FORM,
+    kind: Kind | None = None,
+) -> Columns:
+    """Read the columns that `keep` accepts. `pack` may convert each chunk as soon as it is read.
+
+    `as_object` turns a JSON record that is no object into one. `kind` overrules the files' own.
+    """
+    result = Columns(shards, options)
+    for path in shards.files:
+        own_kind = kind or kind_of(path, options.encoding)
+        if own_kind == "json":
+            blocks = _json_blocks(read_json(path, options.encoding, form), keep, as_object, form)
+        elif own_kind == "parquet":
+            blocks = _parquet_blocks(path, keep)
+        else:
+            blocks = _grid_blocks(path, own_kind, expected, options, keep, result)
+        start, names, unit = len(result), set(), ""
+        for unit, numbers, block in blocks:  # noqa: B007
+            names |= _append(result, numbers, block, pack)
+        if len(result) > start:
+            result._files.append((start, path, unit, names))
+    if not len(result):
+        raise UserError(f"'{shards.path}' has no rows of data.")
+    for name in expected.wanted:
+        result.column(name)
+    return result
+
+
+def _append(
+    result: Columns, numbers: Sequence[int], block: dict[str, Any], pack: Callable[[str, Any], Any]
+) -> set[str]:
+    """Add a block, and return its columns under the names that earlier files gave them."""
+    known = set(result.names)
+    by_case = {name.casefold(): name for name in known.difference(block)}
+    block = {n if n in known else by_case.pop(n.casefold(), n): one for n, one in block.items()}
+    for name, chunk in block.items():
+        if name not in known:
+            result.names.append(name)
+            if chunk is not None:
+                result.chunks[name] = [pack(name, [None] * len(result))] if len(result) else []
+    for name, chunks in result.chunks.items():
+        chunks.append(pack(name, block[name] if name in block else [None] * len(numbers)))
+    result.numbers.extend(numbers)
+    return set(block)
+
+
+def _grid_blocks(
+    path: Path,
+    kind: Kind,
+    expected: Expected,
+    options: ReadOptions,
+    keep: Callable[[str], object],
+    result: Columns,
+) -> Iterator[_Block]:
+    with _open_grid(path, kind, expected, options) as grid:
+        names, unnamed = grid.header.names, set()
+        while rows := list(itertools.islice(grid.rows, _BLOCK_ROWS)):
+            columns = list(zip(*(cells for _, cells in rows), strict=True))
+            unnamed |= {i + 1 for i, name in enumerate(names) if not name and any(columns[i])}
+            kept = {n: columns[i] if keep(n) else None for i, n in enumerate(names) if n}
+            yield "row", [number for number, _ in rows], kept
+    result.delimiter = grid.header.delimiter
+    result.typed |= {match_name(names[i], result.names) or "" for i in grid.typed}
+    if grid.has_plain_quotes and options.quotes == "auto":
+        result.options = replace(result.options, expect_plain_quotes=True)
+    if grid.header.has_title:
+        result.notices.append(f"'{path}': the table starts at row {grid.header.row}.")
+    result.notices += [
+        f"'{path}': column {number} has no name, so it is left out." for number in sorted(unnamed)
+    ]
+
+
+def _parquet_blocks(path: Path, keep: Callable[[str], object]) -> Iterator[_Block]:
+    with _open_parquet(path) as file:
+        # pandas saves an index that has no name under such a name.
+        stored = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]
+        names = dict(zip(clean(stored), stored, strict=True))
+        if len(names) < len(stored):
+            twice = max(names, key=clean(stored).count)
+            raise UserError(f"'{path}': two columns are named '{twice}'.")
+        kept, start = {name: own for name, own in names.items() if keep(name)}, 1
+        size, packed_size = 0, path.stat().st_size
+        for batch in file.iter_batches(_PARQUET_ROWS, columns=list(kept.values()) or stored[:1]):
+            size += batch.nbytes // 8  # A stored bit may be a 64-bit number.
+            limit_expansion(path, size, packed_size, _SAVE_AS_TEXT)
+            numbers = range(start, start := start + len(batch))
+            yield "row", numbers, {n: batch[kept[n]] if n in kept else None for n in names}
+
+
+def _json_blocks(
+    records: Iterator[Record],
+    keep: Callable[[str], object],
+    as_object: Callable[[Any], Any] | None,
+    form: str,
+) -> Iterator[_Block]:
+    seen: set[str] = set()
+    count = fields = 0
+    # Few at a time, as a record's other fields may be large.
+    while block := list(itertools.islice(records, _STREAMED_ROWS * 4)):
+        rows = [record.value for record in block]
+        for i, row in enumerate(rows):
+            if not isinstance(row, dict):
+                rows[i] = as_object(row) if as_object else None
+                if rows[i] is None:
+                    place = f"'{block[i].path}', {block[i].place}"
+                    raise UserError(f"{place}: this is not a JSON object. {form}")
+        names = dict.fromkeys(itertools.chain.from_iterable(rows))
+        seen.update(filter(keep, names))
+        count, fields = count + len(rows), fields + sum(map(len, rows))
+        if len(seen) * count > _MAX_EMPTY_CELLS_PER_FIELD * fields:
+            raise UserError(
+                f"'{block[0].path}': its first {count:,} records have {len(seen):,} different "
+                f"fields, so they are no table. {form}"
+            )
+        columns = {
+            name: [row.get(name) for row in rows] if name in seen else None for name in names
+        }
+        yield block[0].unit, [record.number for record in block], columns
