@@ -4,13 +4,17 @@ Workers run without TensorFlow's coordination service, which waits an hour for a
 ends a process without saying why. With the health check below, gacli can name the worker.
 """
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 from unittest import mock
 
 import tensorflow as tf
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.eager import context
+from tensorflow.python.trackable.base import CheckpointInitialValue
+
+# From this size on, a hash of an initial value costs less than sending the value.
+LARGE_VALUE_BYTES = 1 << 20
 
 
 def start_worker(
@@ -32,6 +36,42 @@ def start_worker(
         _initialize_local_devices=lambda *_: (local_devices, devices[0].partition(":")[0]),
     ):
         return tf.distribute.MultiWorkerMirroredStrategy(resolver)
+
+
+def share_large_initial_values(
+    strategy: tf.distribute.MultiWorkerMirroredStrategy, share: Callable[[tf.Tensor], tf.Tensor]
+) -> None:
+    """Have `share` give each worker the chief's initial value of a large variable.
+
+    TensorFlow sends every initial value as one protobuf, which cannot hold 2 GiB.
+    """
+    stock = strategy.extended._get_variable_creator_initial_value
+
+    def initial_value_of(replica_id: int, device: str, primary_var: Any, **options: Any) -> Any:
+        def first_replicas_value() -> tf.Tensor:
+            with tf.device(device):
+                value = options["initial_value"]
+                value = value() if callable(value) else value
+                if isinstance(value, CheckpointInitialValue):
+                    value = value.wrapped_value
+                value = tf.convert_to_tensor(value, options.get("dtype"))
+                if tf.executing_eagerly() and _is_large(value):
+                    return share(value)
+            return stock(replica_id, device, primary_var, **options | {"initial_value": value})()
+
+        # The worker's other replicas copy the first.
+        return (
+            stock(replica_id, device, primary_var, **options)
+            if replica_id
+            else first_replicas_value
+        )
+
+    strategy.extended._get_variable_creator_initial_value = initial_value_of
+
+
+def _is_large(value: tf.Tensor) -> bool:
+    size = value.shape.num_elements() * value.dtype.size
+    return value.dtype != tf.string and size >= LARGE_VALUE_BYTES
 
 
 def set_communication(strategy: tf.distribute.Strategy, name: Literal["nccl", "ring"]) -> None:

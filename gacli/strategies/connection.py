@@ -1,15 +1,18 @@
 """From the `strategy` keys to a distributed context."""
 
 import os
+from contextlib import nullcontext
 from dataclasses import replace
+from ipaddress import ip_network
 
 import tensorflow as tf
 
 from gacli.cluster.discovery import find_cluster, find_external_cluster, find_tpu
+from gacli.cluster.firewall import Firewall
 from gacli.cluster.members import Cluster
 from gacli.cluster.slurm import in_interactive_shell
 from gacli.compat import cuda
-from gacli.compat.collectives import set_communication, start_worker
+from gacli.compat.collectives import set_communication, share_large_initial_values, start_worker
 from gacli.config.schema import Config
 from gacli.config.schema.strategy import StrategyConfig
 from gacli.errors import UserError
@@ -103,24 +106,33 @@ def _start_worker(keys: StrategyConfig, cluster: Cluster, devices: Devices) -> D
             "strategy.communication=ring."
         )
     # gRPC would send traffic between the workers through the proxy that is set for downloads.
-    os.environ["no_grpc_proxy"] = ",".join({member.host for member in cluster.members})  # noqa: SIM112
+    hosts = {member.host for member in cluster.members}
+    os.environ["no_grpc_proxy"] = ",".join(hosts)  # noqa: SIM112
     addresses = [member.address for member in cluster.members]
+    firewall = None
+    if keys.allow_from != "anyone":
+        networks = [ip_network(text, strict=False) for text in keys.allow_from]
+        firewall = Firewall(cluster.members[cluster.rank].port, hosts, networks)
     try:
-        strategy = start_worker(addresses, cluster.rank, devices.names)
-    except tf.errors.UnknownError as error:
+        with firewall.starting_server() if firewall else nullcontext():
+            strategy = start_worker(addresses, cluster.rank, devices.names)
+    except (tf.errors.UnknownError, OSError) as error:
         raise UserError(
             f"Cannot listen as {cluster.name(cluster.rank)}: the port is in use or forbidden. "
             "End what holds it, or choose another in "
             f"{'TF_CONFIG' if cluster.source == 'TF_CONFIG' else 'strategy.port or the spec'}."
         ) from error
-    return DistributedContext(
+    dist = DistributedContext(
         strategy=strategy,
         accelerator=devices.accelerator,
         devices=devices.labels,
         rank=cluster.rank,
         workers=len(addresses),
         notices=tuple(notice for notice in devices.notices if notice.warning),
+        firewall=firewall,
     )
+    share_large_initial_values(strategy, dist.chiefs_tensor)
+    return dist
 
 
 def _connect_to_tpu(name: str, memory_limit: int | None) -> DistributedContext:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
+from gacli.cluster.firewall import Firewall
 from gacli.runs.events import Notice
 
 # Far above the keys that TensorFlow hands out, which count up from 1.
@@ -30,6 +31,8 @@ class DistributedContext:
     gpu_problems: tuple[str, ...] = ()
     """Faults of the driver or cuDNN, to report before the first operation fails."""
     notices: tuple[Notice, ...] = ()
+    firewall: Firewall | None = None
+    """The guard of this worker's port."""
 
     @property
     def replicas(self) -> int:
@@ -53,7 +56,7 @@ class DistributedContext:
         return [json.loads(row[4:end]) for row, end in zip(rows, ends, strict=True)]
 
     def broadcast(self, content: bytes | None, source: int = 0) -> bytes:
-        """The bytes of the worker `source`; the others pass None. All workers must call it."""
+        """The bytes of the worker `source`, whatever the others pass. All workers must call it."""
         content = content or b""
         if self.workers == 1:
             return content
@@ -70,6 +73,22 @@ class DistributedContext:
                     words = tf.raw_ops.CollectiveBcastRecvV2(T=tf.int32, shape=[size // 4], **keys)
                     received += words.numpy().tobytes()[: length - start]
         return content if self.rank == source else bytes(received)
+
+    def chiefs_tensor(self, own: tf.Tensor) -> tf.Tensor:
+        """The chief's value of a tensor of any size. All workers must call it with one shape.
+
+        Workers that load the same file, or draw from the same seed, exchange only a hash.
+        """
+        with tf.device(self._host):
+            hashes = self.all_gather(tf.fingerprint(own[tf.newaxis]).numpy().tobytes().hex())
+        if len(set(hashes)) == 1:
+            return own
+        array = own.numpy()
+        content = array.reshape(-1).view(np.uint8)
+        for start in range(0, len(content), LARGEST_MESSAGE_BYTES):
+            piece = content[start : start + LARGEST_MESSAGE_BYTES]
+            piece[:] = np.frombuffer(self.broadcast(piece.tobytes()), np.uint8)
+        return own if self.is_chief else tf.convert_to_tensor(array)
 
     def barrier(self) -> None:
         self.all_gather(None)

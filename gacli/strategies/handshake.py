@@ -24,6 +24,8 @@ def compare_devices(dist: DistributedContext, cluster: Cluster, communication: s
     counts, uuids, problems, requests = zip(
         *dist.all_gather([each, dist.gpu_uuids, dist.gpu_problems, communication]), strict=True
     )
+    if dist.firewall:  # Each worker has checked every other's health by now.
+        dist.firewall.stop_looking_up()
     # Workers that count the replicas differently would wait for one another for ever.
     if len(set(counts)) > 1:
         listed = ", ".join(f"{cluster.name(rank)} has {n}" for rank, n in enumerate(counts))

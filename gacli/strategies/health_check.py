@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
+from gacli.cluster.firewall import unlisted_source
 from gacli.cluster.members import Cluster
 from gacli.compat.collectives import check_peer
 from gacli.errors import WorkerLost
@@ -43,12 +44,24 @@ class HealthCheck:
                 raise WorkerLost(
                     f"{self._names(missing)} did not arrive within {timeout_seconds:g} s. Check "
                     "that it started and that this host can reach its port, or raise "
-                    "strategy.join_timeout_seconds."
+                    f"strategy.join_timeout_seconds.{self._address_hint(missing[0])}"
                 )
             if waited > 15 and not reported:
                 reported = True
-                on_delay(f"Waiting for {', '.join(map(self._cluster.name, missing))}.")
+                names = ", ".join(map(self._cluster.name, missing))
+                on_delay(f"Waiting for {names}.{self._address_hint(missing[0])}")
             time.sleep(0.1)
+
+    def _address_hint(self, worker: int) -> str:
+        """A host with several addresses may connect from one that the others do not admit."""
+        hosts = [member.host for member in self._cluster.members]
+        source = unlisted_source(hosts[worker], hosts)
+        if source is None:
+            return ""
+        return (
+            f" This host connects from {source}, which is no worker's address, so "
+            "strategy.allow_from must include it on every worker."
+        )
 
     def watch(self, on_lost: Callable[[WorkerLost], None]) -> None:
         """A collective whose peer was cut off waits for ever, so another thread must end it."""

@@ -1,4 +1,7 @@
+import os
 import shutil
+import subprocess
+from contextlib import ExitStack
 
 import pytest
 
@@ -6,6 +9,7 @@ from gacli.config.compose import compose
 from gacli.launch.job import Job, run_job
 from gacli.runs.folder import RunFolder
 from tests.launch import recipe
+from tests.launch.processes import SYSTEM_PATH
 
 
 @pytest.fixture(scope="session")
@@ -36,3 +40,22 @@ def exit_handlers_run(tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.setenv("TOUCH_AT_EXIT", str(folder))
     return lambda: len(list(folder.iterdir()))
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces on one cable, each as the command prefix that enters it."""
+    ip = shutil.which("ip", path=SYSTEM_PATH)
+    names = [f"gacli-{os.getpid()}-{number}" for number in (1, 2)]
+    with ExitStack() as stack:
+        for name in names:
+            if not ip or subprocess.run([ip, "netns", "add", name], capture_output=True).returncode:
+                pytest.skip("needs iproute2, and the right to make network namespaces")
+            stack.callback(subprocess.run, [ip, "netns", "delete", name], check=True)
+        steps = [f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}"]
+        for number, name in enumerate(names, start=1):
+            steps += [f"-n {name} address add 10.0.0.{number}/24 dev cable"]
+            steps += [f"-n {name} link set {link} up" for link in ("lo", "cable")]
+        for step in steps:
+            subprocess.run([ip, *step.split()], check=True)
+        yield [[ip, "netns", "exec", name] for name in names]

@@ -1,7 +1,5 @@
 """Workers that each have a command of their own, and find one another through `TF_CONFIG`."""
 
-import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -19,7 +17,6 @@ from gacli.launch.run import run_non_chief
 from gacli.launch.signals import Stop
 from tests.launch.processes import (
     GACLI,
-    SYSTEM_PATH,
     descendants,
     finish,
     free_ports,
@@ -154,25 +151,6 @@ def test_auto_does_not_wait_long_for_a_worker_that_is_gone(
     run = gacli("train", *command, "run_dir=run")
     assert (run.code, run.output.count("in case it ran out of memory")) == (1, 1), run.output
     assert result("run")["error"].startswith(f"Worker 1 ({addresses[1]}) died")
-
-
-@pytest.fixture
-def two_hosts():
-    """Two network namespaces on one cable, each as the command prefix that enters it."""
-    ip = shutil.which("ip", path=SYSTEM_PATH)
-    names = [f"gacli-{os.getpid()}-{number}" for number in (1, 2)]
-    with ExitStack() as stack:
-        for name in names:
-            if not ip or subprocess.run([ip, "netns", "add", name], capture_output=True).returncode:
-                pytest.skip("needs iproute2, and the right to make network namespaces")
-            stack.callback(subprocess.run, [ip, "netns", "delete", name], check=True)
-        steps = [f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}"]
-        for number, name in enumerate(names, start=1):
-            steps += [f"-n {name} address add 10.0.0.{number}/24 dev cable"]
-            steps += [f"-n {name} link set {link} up" for link in ("lo", "cable")]
-        for step in steps:
-            subprocess.run([ip, *step.split()], check=True)
-        yield [[ip, "netns", "exec", name] for name in names]
 
 
 @pytest.mark.slow

@@ -4,8 +4,13 @@ import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
+import keras
+import numpy as np
 import pytest
+import tensorflow as tf
+from tensorflow.python.ops import collective_ops
 
 from gacli.cluster.members import Cluster, Member
 from gacli.errors import UserError
@@ -16,6 +21,7 @@ from gacli.strategies.health_check import HealthCheck
 from tests.launch.processes import free_ports
 from tests.strategies.test_connection import all_reduce_hints, config
 
+RECEIVE, RECEIVE_WHOLE = tf.raw_ops.CollectiveBcastRecvV2, collective_ops.broadcast_recv
 # Around the edges of the smallest and the largest message.
 LENGTHS = [0, 1, 249, 250, 251, 256, 257, 5000, 2**24, 2**24 + 3]
 # For each rank, its GPUs' UUIDs as letters and its `strategy.communication`.
@@ -44,6 +50,32 @@ def handshake(dist, cluster, uuids, communication):
     return all_reduce_hints(dist.strategy), " ".join(notice.text for notice in notices)
 
 
+def initial_values(dist):
+    """Whether both replicas start from the chief's value, and the messages that brought it."""
+
+    def drawn(seed, size, dtype):
+        return np.random.default_rng(seed).random(size, np.float32).astype(dtype)
+
+    cases = {
+        "small": (dist.rank, 5, "float32"),
+        "large": (dist.rank, 2**22 + 3, "float32"),
+        "last differs": (dist.rank // 2, 2**19 + 1, "bfloat16"),
+        "alike": (0, 2**19, "float32"),
+    }
+    seen = {}
+    for name, (seed, size, dtype) in cases.items():
+        with (
+            dist.strategy.scope(),
+            mock.patch.object(tf.raw_ops, "CollectiveBcastRecvV2", wraps=RECEIVE) as pieces,
+            mock.patch.object(collective_ops, "broadcast_recv", wraps=RECEIVE_WHOLE) as whole,
+        ):
+            weight = keras.Variable(drawn(seed, size, dtype), dtype=dtype)
+        copies = dist.strategy.experimental_local_results(weight.value)
+        is_chiefs = [np.array_equal(copy.numpy(), drawn(0, size, dtype)) for copy in copies]
+        seen[name] = (is_chiefs, whole.call_count, pieces.call_count)
+    return seen
+
+
 def work(cluster):
     dist = connect(config("strategy.accelerator=cpu", "strategy.devices=2"), cluster)
     HealthCheck(cluster, timeout_seconds=30).wait_for_all(120, on_delay=print)
@@ -51,6 +83,7 @@ def work(cluster):
     seen["gathered"] = [dist.all_gather(value) for value in values(dist.rank)]
     contents = [random.Random(length).randbytes(length) for length in LENGTHS]
     seen["intact"] = [dist.broadcast(sent if dist.is_chief else None) == sent for sent in contents]
+    seen["initial values"] = initial_values(dist)
     dist.exit_barrier()
     return seen | {"replicas": dist.replicas}
 
@@ -75,6 +108,17 @@ def test_values_and_bytes_of_any_length_reach_every_worker(ranks):
     gathered = [list(row) for row in zip(*map(values, range(3)), strict=True)]
     for seen in ranks:
         assert seen["replicas"] == 6 and seen["gathered"] == gathered and all(seen["intact"])
+
+
+def test_workers_start_from_the_chiefs_values_and_no_large_one_crosses_whole(ranks):
+    both = [True, True]
+    for seen in ranks[1:]:
+        assert seen["initial values"] == {
+            "small": (both, 1, 0),
+            "large": (both, 0, 2),
+            "last differs": (both, 0, 1),
+            "alike": (both, 0, 0),
+        }
 
 
 def test_all_workers_take_nccl_only_if_no_two_share_a_gpu(ranks):

@@ -1,9 +1,10 @@
 """The `strategy` group."""
 
+from ipaddress import ip_network
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from gacli.config.schema.section import Section
 from gacli.config.schema.tags import Layout, Tag
@@ -13,6 +14,24 @@ MAX_SECONDS = 10**6  # Waits are counted in milliseconds, in 32 bits.
 
 PerHost = Annotated[int, Field(ge=1, le=MAX_PER_HOST)]
 DeviceId = Annotated[int, Field(ge=0, lt=MAX_PER_HOST)]
+
+
+def _networks(given: Any) -> Any:
+    if given == "anyone":
+        return given
+    networks = tuple(map(str, given if isinstance(given, list | tuple) else [given]))
+    for text in networks:
+        try:
+            ip_network(text, strict=False)
+        except ValueError:
+            raise ValueError(
+                f"'{text}' is not an address or a network. Give a list such as [10.0.0.0/24], or "
+                "the word anyone."
+            ) from None
+    return networks
+
+
+Networks = Annotated[Literal["anyone"] | tuple[str, ...], BeforeValidator(_networks)]
 
 
 class StrategyConfig(Section):
@@ -28,6 +47,8 @@ class StrategyConfig(Section):
     """A file in AutoDist's format that lists hosts and devices. Other hosts start through SSH."""
     port: Layout[Annotated[int, Field(ge=1, le=65535)] | None] = None
     """The first of the workers' ports, under Slurm or a resource spec."""
+    allow_from: Layout[Networks] = ()
+    """Networks that may connect to a worker's port besides the workers' addresses, or `anyone`."""
     communication: Layout[Literal["auto", "ring", "nccl"]] = "auto"
     """How replicas add up their gradients; `auto` is NCCL on GPUs and the ring elsewhere."""
     shard_optimizer: Annotated[Layout[bool | Literal["auto"]], Tag.SAME_ON_ALL_WORKERS] = "auto"
@@ -66,7 +87,7 @@ class StrategyConfig(Section):
             for key, field in StrategyConfig.model_fields.items()
             if key != "name" and getattr(self, key) != field.default
         ]
-        cluster = {"workers", "port", "communication"}
+        cluster = {"workers", "port", "allow_from", "communication"}
         cluster |= {"join_timeout_seconds", "peer_timeout_seconds"}
         unused = {
             "auto": set(),
