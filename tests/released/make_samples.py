@@ -1,17 +1,20 @@
-"""Wrote the folder `0.1.0` beside it, and runs only with that version of gacli installed.
+"""Wrote the folder `0.1.0` beside it, and runs only with that release's code and tests.
 
-    python tests/released/make_samples.py FOLDER [SAMPLE ...]
+    PYTHONPATH=RELEASE:tests/released python tests/released/make_samples.py FOLDER [SAMPLE ...]
 
 Each sample is a run that was interrupted at step 5 of 9, the weights that the same run reaches
-uninterrupted, and what evaluate, predict and export gave for its best.keras.
+uninterrupted, and what evaluate, predict and export gave for its best.keras. The samples up to
+`hub_text` were written at commit 33ba6c2, and the others at 7cc1df9.
 """
 
 import json
 import lzma
+import multiprocessing.forkserver
 import os
 import shutil
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import keras
@@ -20,15 +23,17 @@ import observe
 import tensorflow_datasets as tfds
 from PIL import Image
 
+import gacli
 from gacli.cli import main
-
-# isort: split
-from gacli.training.loop import Loop
+from gacli.training.trainer import Trainer
 
 COMMON = (
     "global_batch_size=12 accum_steps=3 max_steps=9 validation.every_steps=3 jit=false "
-    "checkpoint.every_steps=5 optimizer.learning_rate=0.02"
+    "checkpoint.every_steps=5"
 )
+# An absolute path that follows the working folder, so that no file needs editing to move it.
+HERE = "/proc/self/cwd"
+SALES = f"dataset=table dataset.path={HERE}/data/sales.csv dataset.id=id model.hidden=3"
 TABLE = "dataset=csv dataset.path=data/homes.csv dataset.ignore=[id]"
 TRANSFORMER = "model=transformer model.layers=1 model.width=4 model.heads=2 model.dropout=0.1"
 REVIEWS = "dataset=text dataset.path=data/reviews.jsonl task=classification"
@@ -83,8 +88,37 @@ SAMPLES = {
         f"{REVIEWS} dataset.sequence_length=6 model=hub model.preset=data/preset optimizer=sgd",
         "data/new_lines.txt",
     ),
+    "table_outputs": (
+        f"{SALES} dataset.label=[price,kind,tags] task=multi_output dataset.test_fraction=0.15 "
+        "task.outputs={tags:{task:multi_label},kind:{weight:2}} task.class_weights=balanced",
+        "data/sales.csv",
+    ),
+    "masks_unet": (
+        f"dataset=image_masks dataset.path={HERE}/data/scenes model=unet model.filters=[2,2] "
+        f"dataset.augment.flip=true dataset.validation_fraction=0.2 {GHOST} optimizer=sgd",
+        "data/scenes/images/0.png",
+    ),
+    "preferences": (
+        f"dataset=preferences dataset.path={HERE}/data/preferences.jsonl dataset.template=plain "
+        f"dataset.sequence_length=64 {TRANSFORMER} optimizer=sgd optimizer.learning_rate=1",
+        "good --max-tokens 6",
+    ),
+    # It leaves the learning rate at its default, and its folder's name to resume=auto.
+    "hub_chat_lora": (
+        f"dataset=chat dataset.path={HERE}/data/chats.jsonl dataset.sequence_length=64 model=hub "
+        "model.preset=data/llama lora.rank=2 lora.alpha=32 lora.dropout=0.1 resume=auto",
+        "good --max-tokens 6",
+    ),
+    "hub_pairs": (
+        f"dataset=pairs dataset.path={HERE}/data/pairs.jsonl dataset.sequence_length=8 model=hub "
+        "model.preset=data/encoder task.learn_scale=true optimizer=sgd",
+        "data/new_lines.txt",
+    ),
+    # `gacli.train` gets its data, which it pickles, and its model.
+    "python_inputs": ("task=regression dataset.validation_fraction=0.2", "data/two_inputs.npz"),
 }
-KEPT = ("config.yaml", "data.json", "metrics.jsonl", "result.json", "best.keras", "checkpoints")
+FOLDS = f"{SALES} dataset.label=kind dataset.ignore=[tags] dataset.folds=2 dataset.fold=0,1 -m"
+NOT_KEPT = ("tensorboard", "train.log", "report.html", "layers.json", "*.png", "mistakes.json")
 WORDS = ["good", "bad", "dull", "fine", "très", "film"]
 OWN_CODE = """\
 import keras
@@ -169,7 +203,7 @@ def write_texts(data, draw):
     (data / "new_lines.txt").write_text("good film\ntrès bad and dull\n", "utf-8")
 
 
-def write_preset(data):
+def write_preset(data, draw):
     import keras_hub
 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
@@ -179,10 +213,61 @@ def write_preset(data):
     keras_hub.tokenizers.BertTokenizer(vocabulary=words).save_to_preset(data / "preset")
 
 
-def run_as_a_sample(loop, run=Loop.run):
+def write_sales(data, draw):
+    rows = ["id,sold,size,district,tags,kind,price"]
+    for number in range(31):
+        size, day = draw.uniform(1, 4), f"2020-{draw.integers(1, 13):02}-{draw.integers(1, 29):02}"
+        tags = ";".join(sorted(draw.choice(["lift", "yard", "view"], 1 + number % 2, False)))
+        district, kind = draw.choice(["Nord", "Süd"]), draw.choice(["flat", "house", "loft"])
+        rows.append(
+            f"s{number * 37 % 101},{day},{size:.2f},{district},{tags},{kind},{size * 3:.1f}"
+        )
+    (data / "sales.csv").write_text("\n".join(rows) + "\n", "utf-8")
+    np.savez(data / "two_inputs.npz", a=np.eye(2, dtype="float32"), b=np.float32([[1], [-1]]))
+
+
+def write_scenes(data, draw):
+    for kind in ("images", "masks"):
+        (data / "scenes" / kind).mkdir(parents=True)
+    for number in range(11):
+        mask = draw.integers(0, 3, (2, 3), np.uint8).repeat(2, 0).repeat(2, 1)
+        Image.fromarray(mask * 90 + number).save(data / f"scenes/images/{number}.png")
+        Image.fromarray(mask).save(data / f"scenes/masks/{number}.png")
+
+
+def write_records(data, draw):
+    def text(words=WORDS):
+        return " ".join(draw.choice(words, draw.integers(1, 4)))
+
+    def chat():
+        return {"messages": [{"role": one, "content": text()} for one in ("user", "assistant")]}
+
+    animals = ["the", "cat", "sat", "on", "a", "mat", "dog", "ran"]
+    makers = {
+        "chats": chat,
+        "preferences": lambda: {"prompt": text(), "chosen": f"{text()}!", "rejected": text()},
+        "pairs": lambda: {"anchor": f"{text(animals)} a", "positive": f"a {text(animals)} cat"},
+    }
+    for name, make in makers.items():
+        (data / f"{name}.jsonl").write_text("".join(f"{json.dumps(make())}\n" for _ in range(31)))
+
+
+def write_published_models(data, draw):
+    from tests.embedding import presets
+    from tests.hub import tiny_models
+
+    sizes = {"hidden_size": 8, "intermediate_size": 4, "num_hidden_layers": 1}
+    tiny_models.CONFIGS["llama"] |= sizes
+    tiny_models.write("llama", data / "llama")
+    presets.WIDTH, presets.HIDDEN = 4, 4
+    presets.write_tiny(data / "encoder", "bert")
+
+
+def run_as_a_sample(trainer, run=Trainer.run):
     """Stop at an exact step, as a signal cannot, and make a large network's files compress."""
-    loop.link.stop_requested = lambda: loop.position.step >= int(os.environ["STOP_AT"])
-    if (model := loop.engine.parts.model).name == "application":
+    stop_at = 99 if trainer._config.dataset.fold == 0 else int(os.environ["STOP_AT"])
+    trainer._channel.stop_requested = lambda: trainer._position.step >= stop_at
+    if (model := trainer._parts.model).name == "application":
         pattern = np.random.default_rng(0).normal(size=1009)
         backbone = model.get_layer("backbone")
         for kernel in (kernels := [weight for weight in backbone.weights if weight.ndim == 4]):
@@ -191,54 +276,101 @@ def run_as_a_sample(loop, run=Loop.run):
         # The signal fades through so many layers, and the outputs must depend on the input.
         features = backbone(np.resize(128 + 50 * pattern, (1, 32, 32, 3)).astype("float32"))
         kernels[-1].assign(kernels[-1] * 0.2 / np.std(features))
-    run(loop)
+    return run(trainer)
 
 
-def make(name, destination):
+def train_from_python(overrides):
+    keras.utils.set_random_seed(0)
+    inputs = {"a": keras.Input((2,), name="a"), "b": keras.Input((1,), name="b")}
+    joined = keras.layers.Concatenate()(list(inputs.values()))
+    x = np.sin(np.arange(93, dtype="float32") ** 2).reshape(31, 3)
+    data = ({"a": x[:, :2], "b": x[:, 2:]}, x.sum(axis=1))
+    with suppress(gacli.Interrupted):
+        gacli.train(overrides, keras.Model(inputs, keras.layers.Dense(1)(joined)), data)
+
+
+def make_run(name, destination):
     overrides, predict = (text.split() for text in SAMPLES[name])
+    is_auto = "resume=auto" in overrides
+    overrides = [*COMMON.split(), *["optimizer.learning_rate=0.02"] * (not is_auto), *overrides]
+    expected = {}
     for folder, stop_at in {"whole": "99", "run": "5"}.items():
         os.environ["STOP_AT"] = stop_at
-        main(["train", *COMMON.split(), *overrides, f"run_dir={folder}"])
+        if is_auto:
+            main(["train", *overrides])
+            (written,) = Path("outputs").iterdir()
+            expected = {"auto": {"folder": str(written), "overrides": overrides}}
+            written.rename(folder)
+        elif name == "python_inputs":
+            train_from_python([*overrides, f"run_dir={HERE}/{folder}", f"import_dir={HERE}"])
+        else:
+            main(["train", *overrides, f"run_dir={folder}"])
     run = Path("run")
     assert json.loads((run / "result.json").read_text())["steps"] == 5
-    expected = {
+    expected |= {
         "training": observe.training(Path("whole")),
         "evaluate": observe.evaluation(run),
         "predict_arguments": predict,
         "predict": observe.predictions(run, predict),
         "export": observe.exported(run),
     }
-    # A config's paths are absolute, and these are to be read from wherever the tests put `data`.
-    config = (run / "config.yaml").read_text("utf-8").replace(f"{Path.cwd()}/", "")
-    (run / "config.yaml").write_text(config.replace(str(Path.cwd()), "."), "utf-8")
-
-    shutil.copytree(run, destination / "run", ignore=not_kept)
+    keep(run, destination)
     np.save(destination / "weights.npy", observe.weights("whole/model.keras"))
-    (destination / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
-    for file in list(destination.rglob("*")):
-        if file.stat().st_size > 30_000:
+    return expected
+
+
+def make_folds(destination):
+    """The first fold has finished, and the second was interrupted."""
+    for folder, stop_at in {"whole": "99", "sweep": "5"}.items():
+        os.environ["STOP_AT"] = stop_at
+        main(["train", *COMMON.split(), *FOLDS.split(), "checkpoint.keep=1", f"run_dir={folder}"])
+    keep(Path("sweep"), destination)
+    return observe.folds(Path("whole"))
+
+
+def keep(folder, destination):
+    # These files hold absolute paths, which are to be read from wherever the tests put `data`.
+    for file in (*folder.rglob("config.yaml"), *folder.glob("sweep.json")):
+        text = file.read_text("utf-8").replace(f"{Path.cwd()}/", "")
+        file.write_text(text.replace(str(Path.cwd()), "."), "utf-8")
+    shutil.copytree(folder, destination / folder, ignore=shutil.ignore_patterns(*NOT_KEPT))
+
+
+def compress(folder):
+    for file in list(folder.rglob("*")):
+        if file.is_file() and file.stat().st_size > 8_000 and file.name != "expected.json":
             Path(f"{file}.xz").write_bytes(lzma.compress(file.read_bytes()))
             file.unlink()
 
 
-def not_kept(folder, names):
-    return [name for name in names if name not in KEPT] if Path(folder) == Path("run") else []
-
+# What writes each group of input files, under the name of one of them.
+WRITERS = {
+    "homes.csv": write_table,
+    "points.npz": write_arrays,
+    "shapes": write_images,
+    "lines.txt": write_texts,
+    "preset": write_preset,
+    "sales.csv": write_sales,
+    "scenes": write_scenes,
+    "chats.jsonl": write_records,
+    "llama": write_published_models,
+}
 
 if __name__ == "__main__":
-    root, names = Path(sys.argv[1]).absolute(), sys.argv[2:] or list(SAMPLES)
-    data = root / "data"
+    root, names = Path(sys.argv[1]).absolute(), sys.argv[2:] or [*SAMPLES, "table_folds"]
+    multiprocessing.set_forkserver_preload(["gacli.launch.process.preload", "make_samples"])
+    multiprocessing.forkserver.ensure_running()
+    (data := root / "data").mkdir(parents=True, exist_ok=True)
     keras.utils.set_random_seed(0)
-    if not data.exists():
-        data.mkdir(parents=True)
-        for write in (write_table, write_arrays, write_images, write_texts):
+    for file, write in WRITERS.items():
+        if not (data / file).exists():
             write(data, np.random.default_rng(0))
-    if "hub_text" in names:
-        write_preset(data)
     for name in names:
         with tempfile.TemporaryDirectory() as scratch:
             os.chdir(scratch)
             shutil.copytree(data, "data")
-            make(name, root / name)
-else:  # Each training process imports this file again.
-    Loop.run = run_as_a_sample
+            found = make_run(name, root / name) if name in SAMPLES else make_folds(root / name)
+            (root / name / "expected.json").write_text(json.dumps(found) + "\n")
+            compress(root / name)
+else:  # The server that starts each training process imports this file.
+    Trainer.run = run_as_a_sample

@@ -1,5 +1,6 @@
 """What a user sees of a run's folder. The release and today's code are both read through this."""
 
+import csv
 import io
 import json
 from contextlib import redirect_stdout
@@ -8,6 +9,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 
 from gacli.cli import main
 
@@ -40,13 +42,30 @@ def training(run):
     }
 
 
-def evaluation(run):
-    found = json.loads(command("evaluate", run, "--best", "--json"))
+def evaluation(run, *flags):
+    found = json.loads(command("evaluate", run, "--best", "--json", *flags))
     del found["notices"]
     return found
 
 
+def folds(sweep):
+    def cell(text):
+        try:
+            return float(text)
+        except ValueError:
+            return text
+
+    found = {}
+    for name in ("folds.csv", "out_of_fold.csv"):
+        with (sweep / name).open(encoding="utf-8", newline="") as file:
+            found[name] = [{key: cell(row[key]) for key in row} for row in csv.DictReader(file)]
+    return found
+
+
 def predictions(run, arguments):
+    if "task:\n  name: segmentation" in (run / "config.yaml").read_text("utf-8"):
+        command("predict", run, *arguments, "--best", "--output", "masks")
+        return [np.asarray(Image.open(path)).tolist() for path in sorted(Path("masks").iterdir())]
     command("predict", run, *arguments, "--best", "--output", "predictions.jsonl")
     return json_lines("predictions.jsonl")
 
@@ -65,6 +84,8 @@ def exported(run):
 
 
 def _three_inputs(spec):
+    if spec.dtype == tf.string and spec.name == "sold":
+        return tf.constant(["2020-02-03", "2021-12-31", ""])
     if spec.dtype == tf.string:
         return tf.constant(["Süd", "", "never seen"])
     if spec.dtype == tf.float64:

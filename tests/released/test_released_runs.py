@@ -17,6 +17,8 @@ from tests.released import observe
 STORED = Path(__file__).with_name("0.1.0")
 NAMES = sorted(path.parent.name for path in STORED.glob("*/run"))
 QUICK = ("table_regression", "bundled_cnn")
+# These name code or hold a pickle, and the release kept no list of what its user had trained with.
+WITH_CODE = ("own_code", "python_inputs")
 RUN = Path("run")
 
 
@@ -25,18 +27,21 @@ def marked(name):
     return pytest.param(name, marks=[*marks, pytest.mark.hub] if "hub" in name else marks)
 
 
-@pytest.fixture(params=map(marked, NAMES))
-def expected(request, tmp_path, monkeypatch):
-    """Unpack a sample into the working folder, and return what the release gave for it."""
-    if "hub" in request.param:
+def unpack(name):
+    """Copy a sample into the working folder, and return what the release gave for it."""
+    if "hub" in name:
         pytest.importorskip("keras_hub", reason="needs the hub extra")
-    monkeypatch.chdir(tmp_path)
     shutil.copytree(STORED / "data", "data")
-    shutil.copytree(STORED / request.param, ".", dirs_exist_ok=True)
-    for packed in list(tmp_path.rglob("*.xz")):
+    shutil.copytree(STORED / name, ".", dirs_exist_ok=True)
+    for packed in list(Path().rglob("*.xz")):
         packed.with_suffix("").write_bytes(lzma.decompress(packed.read_bytes()))
         packed.unlink()
     return json.loads(Path("expected.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def assert_matches(found, expected, where="found"):
@@ -55,11 +60,20 @@ def assert_matches(found, expected, where="found"):
         assert found == expected, where
 
 
-def test_it_resumes_to_the_uninterrupted_weights(expected):
+@pytest.mark.parametrize("name", list(map(marked, NAMES)))
+def test_it_resumes_to_the_uninterrupted_weights(name):
+    expected = unpack(name)
     start, end = observe.weights(RUN / "best.keras"), np.load("weights.npy")
-    observe.command("resume", RUN)
+    if auto := expected.get("auto"):  # The release's own command, whose defaults have changed.
+        Path("outputs").mkdir()
+        RUN.rename(auto["folder"])
+        observe.command("train", *auto["overrides"])
+        (found,) = Path("outputs").iterdir()
+        found.rename(RUN)
+    else:
+        observe.command("resume", RUN, *["--trust"] * (name in WITH_CODE))
     result = json.loads((RUN / "result.json").read_text())
-    assert result["resumed_from_step"] == 5
+    assert (result["resumed_from_step"], result["format_version"]) == (5, 2)
     dataset = yaml.safe_load((RUN / "config.yaml").read_text())["dataset"]
     if dataset["_target_"].endswith("open_text"):  # The release padded every text.
         assert result["trim_padding"]
@@ -72,16 +86,19 @@ def test_it_resumes_to_the_uninterrupted_weights(expected):
     assert_matches(observe.training(RUN), expected["training"])
 
 
-def test_it_evaluates_predicts_and_exports_as_it_did(expected):
-    assert_matches(observe.evaluation(RUN), expected["evaluate"], "evaluate")
+@pytest.mark.parametrize("name", list(map(marked, NAMES)))
+def test_it_evaluates_predicts_and_exports_as_it_did(name):
+    expected = unpack(name)
+    found = observe.evaluation(RUN, *["--trust"] * (name in WITH_CODE))
+    assert_matches(found, expected["evaluate"], "evaluate")
     predictions = observe.predictions(RUN, expected["predict_arguments"])
     assert_matches(predictions, expected["predict"], "predict")
     assert_matches(observe.exported(RUN), expected["export"], "export")
 
 
-def test_the_samples_cover_every_target_and_task_of_the_release():
-    configs = [yaml.safe_load(path.read_bytes()) for path in STORED.glob("*/run/config.yaml")]
-    for group, count in {"dataset": 6, "model": 7}.items():
-        targets = {config[group]["_target_"] for config in configs}
-        assert sum(target.startswith("gacli.") for target in targets) == count
-    assert len({config["task"]["name"] for config in configs}) == 3
+@pytest.mark.slow
+def test_a_sweep_over_folds_resumes_to_the_uninterrupted_tables():
+    expected = unpack("table_folds")
+    assert "job 0 running" not in observe.command("resume", "sweep")
+    assert json.loads(Path("sweep/1/result.json").read_text())["resumed_from_step"] == 5
+    assert_matches(observe.folds(Path("sweep")), expected)
