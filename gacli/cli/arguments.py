@@ -44,6 +44,14 @@ class Parser(argparse.ArgumentParser):
         return ""
 
 
+def add_trust_flag(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--trust",
+        action="store_true",
+        help="run the code that someone else's folder names, and remember that you trust it",
+    )
+
+
 def parser(command: str, add_help: bool = True) -> Parser:
     return Parser(
         prog=f"gacli {command}",

@@ -4,10 +4,10 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from gacli.cli.arguments import parser
-from gacli.config.saved import read_config
+from gacli.cli.arguments import add_trust_flag, parser
 from gacli.errors import UserError
 from gacli.launch.process.parent import call_in_child
+from gacli.runs.config_file import read_config
 from gacli.runs.evaluation import show
 from gacli.runs.folder import RunFolder
 from gacli.runs.integrity import saved_model
@@ -26,10 +26,11 @@ def run(arguments: list[str]) -> int:
     command.add_argument("--best", action="store_true", help="use best.keras, not model.keras")
     command.add_argument("--test", action="store_true", help="score the test split")
     command.add_argument("--json", action="store_true", help="print JSON, not tables")
+    add_trust_flag(command)
     options = command.parse_intermixed_args(arguments)
 
     folder = RunFolder(options.dir)
-    model_path = saved_model(folder, best=options.best)
+    model_path = saved_model(folder, best=options.best, trust=options.trust)
     for override in options.overrides:
         if "=" not in override:
             raise UserError(f"Name other data by its key, as in dataset.path={override}")

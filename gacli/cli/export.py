@@ -3,11 +3,11 @@
 from functools import partial
 from pathlib import Path
 
-from gacli.cli.arguments import parser
+from gacli.cli.arguments import add_trust_flag, parser
 from gacli.config.extras import require_extra
-from gacli.config.saved import read_config
 from gacli.errors import UserError
 from gacli.launch.process.parent import call_in_child
+from gacli.runs.config_file import read_config
 from gacli.runs.folder import RunFolder
 from gacli.runs.integrity import saved_model
 from gacli.runs.predictions import creating
@@ -42,10 +42,11 @@ def run(arguments: list[str]) -> int:
         help="where to write (DIR/FORMAT, DIR/model.onnx or DIR/model.tflite); "
         "a SavedModel becomes the next version under it",
     )
+    add_trust_flag(command)
     options = command.parse_args(arguments)
 
     folder = RunFolder(options.dir)
-    model_path = saved_model(folder, best=options.best)
+    model_path = saved_model(folder, best=options.best, trust=options.trust)
     write = partial(call_in_child, WRITERS[options.format], read_config(folder.config), model_path)
     if suffix := SUFFIXES.get(options.format):
         path = options.output or model_path.with_suffix(suffix)

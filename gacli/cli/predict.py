@@ -5,12 +5,12 @@ import math
 import sys
 from pathlib import Path
 
-from gacli.cli.arguments import parser
-from gacli.config.saved import read_config
+from gacli.cli.arguments import add_trust_flag, parser
 from gacli.config.schema.tasks import TaskConfig
 from gacli.errors import UserError
 from gacli.launch.process.parent import call_in_child
 from gacli.messages import counted
+from gacli.runs.config_file import read_config
 from gacli.runs.folder import RunFolder
 from gacli.runs.integrity import saved_model
 from gacli.runs.predictions import FORMATS, Destination, PredictRequest
@@ -59,10 +59,11 @@ def run(arguments: list[str]) -> int:
         "--top-p", type=float, metavar="P", help="draw from the likeliest tokens that add up to P"
     )
     language.add_argument("--seed", type=int, help="of the draws, at a temperature above 0 (0)")
+    add_trust_flag(command)
     options = command.parse_args(arguments)
 
     folder = RunFolder(options.dir)
-    model_path = saved_model(folder, best=options.best)
+    model_path = saved_model(folder, best=options.best, trust=options.trust)
     config = read_config(folder.config)
     check(options, config.task)
     if options.temperature is None and (options.top_k or options.top_p):

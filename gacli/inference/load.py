@@ -90,11 +90,13 @@ def load_model(config: Config, path: Path, problem: Problem, example: Any) -> ke
         is_encoder = problem.vector_size and RunFolder(path.parent).preset.is_dir()
         if not (is_encoder or hub.causal_settings(source, problem)):  # These have stock layers.
             hub.keras_hub()
-    try:
-        return file.load(path, getattr(source, "custom_objects", ()), file.read_code(source))
-    except UserError:
-        if not isinstance(source, Target) and getattr(source, "converter", None) != "keras_hub":
-            raise
+    # A trained file is read only in safe mode, since trust covers just the files it was built from.
+    if not getattr(source, "code", None):
+        try:
+            return file.load(path, getattr(source, "custom_objects", ()))
+        except UserError:
+            if not isinstance(source, Target) and getattr(source, "converter", "auto") == "auto":
+                raise
     # The file refers to code, which safe mode does not run, or keras-hub saved a tied Llama, which
     # it cannot read back. The config says how to build the model.
     keras.config.set_dtype_policy(config.precision)

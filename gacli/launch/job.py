@@ -10,7 +10,7 @@ from typing import IO
 from gacli.cluster.discovery import find_cluster
 from gacli.cluster.members import Cluster
 from gacli.cluster.worker_request import WorkerRequest
-from gacli.config.saved import write_config
+from gacli.config.learning_rate import require_rate
 from gacli.config.schema import Config
 from gacli.errors import GacliError, UserError
 from gacli.launch.display import describe
@@ -18,6 +18,7 @@ from gacli.launch.process.child import Crashed
 from gacli.launch.resume import plan_resume, read_run
 from gacli.launch.signals import Stop
 from gacli.launch.supervisor import Outcome, Supervisor
+from gacli.runs.config_file import write_config
 from gacli.runs.events import Event, LoggedMetrics, Notice, Progress
 from gacli.runs.files import replacing, writing
 from gacli.runs.folder import RunFolder, resume_command
@@ -86,13 +87,14 @@ def _plan(job: Job) -> tuple[WorkerRequest | None, list[Notice]]:
     with writing(folder.path):
         found = [file for file in folder.contents() if file.exists() and file != folder.log]
     if not found:
+        require_rate(job.config)
         return WorkerRequest(config=job.config, folder=folder.path), []
     if folder.config not in found and not folder.has_trained():
         raise UserError(
             f"{folder.path} already holds {found[0].name}. Choose another run_dir, or empty it."
         )
     if job.resume or job.config.resume == "auto":
-        return plan_resume(job.config, folder)
+        return plan_resume(job.config, folder, from_command=not job.resume)
     read_run(folder)
     raise UserError(
         f"{folder.path} already holds a run. Continue it with `{resume_command(folder.path)}` "

@@ -7,16 +7,30 @@ from gacli.cluster.worker_request import WorkerRequest
 from gacli.config.auto_plan import AutoPlan
 from gacli.config.hydra.sources import read_mapping
 from gacli.config.keys import values_tagged
-from gacli.config.recipe import LIMITS, recipe
+from gacli.config.learning_rate import adopt_rate
+from gacli.config.recipe import LIMITS, recipe, recipe_digest
 from gacli.config.schema import Config
-from gacli.config.schema.models import HubConfig
 from gacli.config.schema.schedule import FALL_TO_THE_END
 from gacli.config.schema.tags import Tag
 from gacli.errors import UserError
 from gacli.messages import counted
+from gacli.runs.config_file import LAST_CONFIG_KEY, read_run_config, risks_in_run
 from gacli.runs.events import Notice
-from gacli.runs.folder import RunFolder, resume_command
-from gacli.runs.integrity import LAST_CONFIG_KEY, describe_lost_file, find_damage, read_run_config
+from gacli.runs.files import writing
+from gacli.runs.folder import RunFolder, outputs_root, resume_command
+from gacli.runs.integrity import describe_lost_file, find_damage, find_data_info_damage
+from gacli.runs.migrations import adopt_released_defaults, format_1_folder_name
+from gacli.runs.trust import Risk, remember, require_trust, risk_in_address, risks_in_config
+from gacli.tracking.state import read_state
+
+
+def auto_folder(config: Config) -> RunFolder:
+    """The folder in which `resume=auto` finds this command's run, if it has no `run_dir`."""
+    # Paths count, since they are all that tells two datasets apart.
+    path = outputs_root() / f"auto-{recipe_digest(config)}"
+    earlier = outputs_root() / format_1_folder_name(config)
+    with writing(outputs_root()):
+        return RunFolder(earlier if earlier.is_dir() and not path.is_dir() else path)
 
 
 def read_run(folder: RunFolder) -> dict[str, Any]:
@@ -35,10 +49,40 @@ def read_run(folder: RunFolder) -> dict[str, Any]:
     return folder.read_result()
 
 
-def plan_resume(config: Config, folder: RunFolder) -> tuple[WorkerRequest | None, list[Notice]]:
-    """Check `config` against the folder's run. There is no request if the run has finished."""
+def risks_in_resume(folder: RunFolder, saved: Config) -> list[Risk]:
+    """All through which resuming the folder could run code or reach another host."""
+    return [*risks_in_run(folder, saved), *_stored_address(folder, saved)]
+
+
+def _stored_address(folder: RunFolder, config: Config) -> list[Risk]:
+    is_read = config.tracker.name == "mlflow" and not config.tracker.uri
+    return risk_in_address(read_state(folder.path, config.tracker).uri) if is_read else []
+
+
+def _check_trust(config: Config, saved: Config, folder: RunFolder, from_command: bool) -> None:
+    wanted, risks = list(risks_in_config(config)), _stored_address(folder, config)
+    if from_command:  # Only files that the command finds in the folder are not the user's word.
+        inside = folder.path.absolute()
+        risks += [one for one in wanted if one.file and one.file.is_relative_to(inside)]
+        remember(one for one in wanted if one not in risks)
+    else:  # An override such as `tracker=none` takes a risk away.
+        dropped = {one.key for one in risks_in_config(saved)} - {one.key for one in wanted}
+        risks += [one for one in risks_in_run(folder, saved) if one.key not in dropped]
+    require_trust(folder.path, risks, resume_command(folder.path))
+
+
+def plan_resume(
+    config: Config, folder: RunFolder, *, from_command: bool = False
+) -> tuple[WorkerRequest | None, list[Notice]]:
+    """Check `config` against the folder's run. There is no request if the run has finished.
+
+    `config` is the folder's own with any overrides, unless it was composed `from_command`.
+    """
     result = read_run(folder)
     saved = read_run_config(folder)
+    _check_trust(config, saved, folder, from_command)
+    if from_command:
+        config = adopt_released_defaults(config, saved)
     config = adopt_resolved(config, saved)
     _refuse_another_recipe(config, saved, folder)
 
@@ -88,10 +132,8 @@ def _may_shorten(config: Config, saved: Config) -> bool:
 
 def _check_finished_files(folder: RunFolder, result: dict[str, Any]) -> tuple[bool, list[Notice]]:
     """Whether a worker has files to write again, as it does on resuming at the last step."""
-    rewritten = [folder.model, folder.data_info]
-    if folder.best_adapters.exists():
-        rewritten.append(folder.best_model)
-    damage = [found for path in rewritten if (found := find_damage(path))]
+    models = [folder.model, folder.best_model] if folder.best_adapters.exists() else [folder.model]
+    damage = list(filter(None, [*map(find_damage, models), find_data_info_damage(folder, result)]))
     if damage and folder.has_checkpoint():
         return True, [Notice(f"{each}; writing it again from the checkpoint.") for each in damage]
     if result.get("best_step") and (best := find_damage(folder.best_model)) and best not in damage:
@@ -106,10 +148,6 @@ def adopt_resolved(config: Config, saved: Config) -> Config:
         changes["precision"] = saved.precision
     if config.global_batch_size is None:
         changes["global_batch_size"] = saved.global_batch_size
-    model = config.model
-    if isinstance(model, HubConfig) and model.converter == "auto":
-        converter = getattr(saved.model, "converter", "auto")
-        changes["model"] = model.model_copy(update={"converter": converter})
     split = (config.accum_steps, config.micro_batch_size)
     inherited = config.global_batch_size is None or split == (
         saved.accum_steps,
@@ -118,7 +156,7 @@ def adopt_resolved(config: Config, saved: Config) -> Config:
     if inherited and saved.global_batch_size and all(isinstance(size, int) for size in split):
         # The three sizes agree for one replica count only. Keep the one that bounds memory.
         changes["accum_steps"] = None
-    return config.model_copy(update=changes)
+    return adopt_rate(config, saved).model_copy(update=changes)
 
 
 def differences(saved: Config, config: Config) -> dict[str, str]:

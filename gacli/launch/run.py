@@ -16,8 +16,6 @@ from gacli.cluster.worker_request import Cancellation, WorkerRequest
 from gacli.config.compose import compose
 from gacli.config.hydra.overrides import key_of
 from gacli.config.keys import has_tag
-from gacli.config.recipe import auto_folder_name
-from gacli.config.saved import read_config
 from gacli.config.schema import Config
 from gacli.config.schema.strategy import StrategyConfig
 from gacli.config.schema.tags import Tag
@@ -26,13 +24,13 @@ from gacli.launch.display import Display, Screen, describe, describe_metrics
 from gacli.launch.job import Job, Outcome, run_job, write_report
 from gacli.launch.process.child import Crashed
 from gacli.launch.process.parent import tail
-from gacli.launch.resume import read_run
+from gacli.launch.resume import auto_folder, read_run
 from gacli.launch.signals import Stop, stop_on_signals
 from gacli.launch.supervisor import Supervisor
 from gacli.messages import counted
+from gacli.runs.config_file import read_config, read_run_config
 from gacli.runs.events import Event, Notice
-from gacli.runs.folder import RunFolder, new_folder, outputs_root, resume_command
-from gacli.runs.integrity import read_run_config
+from gacli.runs.folder import RunFolder, new_folder, resume_command
 
 CANCEL_JOIN_SECONDS = 30
 
@@ -99,7 +97,7 @@ def run_with_display(job: Job, stop: Stop, says_error: bool = True) -> Outcome:
 @contextmanager
 def folder_for(config: Config) -> Iterator[RunFolder]:
     if config.run_dir or config.resume == "auto":
-        yield RunFolder(config.run_dir or outputs_root() / auto_folder_name(config))
+        yield RunFolder(config.run_dir) if config.run_dir else auto_folder(config)
         return
     path = new_folder()
     try:

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gacli import __version__
 from gacli.errors import GacliError, UserError
 
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -22,14 +21,6 @@ BAD_PATH_ERRORS = {
 
 class Unwritable(UserError):
     """This user cannot write at that path."""
-
-
-def refuse_newer_format(path: Path, version: int, newest: int) -> None:
-    if version > newest:
-        raise UserError(
-            f"{path} has format version {version}, and gacli {__version__} reads up to {newest}. "
-            "Upgrade gacli to open it."
-        )
 
 
 @contextmanager

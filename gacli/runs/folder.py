@@ -13,9 +13,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from gacli.errors import UserError
-from gacli.runs.files import refuse_newer_format, replacing, strict_json, writing
-
-FORMAT_VERSION = 1
+from gacli.runs.files import replacing, strict_json, writing
+from gacli.runs.migrations import FORMAT_VERSION, refuse_newer_format
 
 
 class _ResultFields(BaseModel, strict=True):
@@ -107,7 +106,7 @@ class RunFolder:
         try:
             result = json.loads(self.result.read_bytes()) if self.result.exists() else {}
             version = int(result.get("format_version", FORMAT_VERSION))
-            refuse_newer_format(self.path, version, FORMAT_VERSION)
+            refuse_newer_format(self.path, version)
             _ResultFields.model_validate(result)
         except (OSError, ValueError, TypeError, AttributeError, OverflowError) as error:
             cause = str(error)
@@ -120,9 +119,10 @@ class RunFolder:
         return result
 
     def update_result(self, **fields: Any) -> None:
-        result = {"format_version": FORMAT_VERSION}
+        version = {"format_version": FORMAT_VERSION}
+        result = version
         with suppress(DamagedResult):  # An edit in mid-run must not end the run.
-            result |= self.read_result()
+            result = version | self.read_result() | version
         with replacing(self.result) as scratch:
             scratch.write_text(json.dumps(strict_json(result | fields), indent=2) + "\n", "utf-8")
 

@@ -5,20 +5,16 @@ import shlex
 import sys
 import zipfile
 import zlib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from gacli.config.hydra.sources import read_mapping
-from gacli.config.saved import read_config
-from gacli.config.schema import Config
 from gacli.errors import UserError
+from gacli.runs.config_file import read_config, read_run_config, risks_in_run
 from gacli.runs.folder import RunFolder, resume_command
-
-# Every format writes this key of config.yaml, and format 1 writes it last.
-LAST_CONFIG_KEY = "import_dir"
+from gacli.runs.trust import remember, require_trust
+from gacli.safe_text import shown
 
 
 class _DataInfoFields(BaseModel, strict=True):
@@ -37,23 +33,6 @@ class _DataInfoFields(BaseModel, strict=True):
     kind: str
     preprocessing: dict[str, Any]
     fingerprint: str
-
-
-def read_run_config(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
-    """Read `config.yaml`, and refuse one whose lost keys would silently take their defaults."""
-    try:
-        if not folder.config.is_file():
-            raise UserError("It is missing.")
-        if LAST_CONFIG_KEY not in read_mapping(folder.config):
-            raise UserError(f"It is cut short, or has lost the key {LAST_CONFIG_KEY}.")
-        config = read_config(folder.config)
-    except UserError as error:
-        raise UserError(
-            f"Cannot use {folder.config}. {error}\nRestore the file, or write it again with the "
-            "overrides that started the run, except run_dir:\n"
-            f"  gacli train OVERRIDES --cfg job > {shlex.quote(str(folder.config))}"
-        ) from error
-    return read_config(folder.config, overrides) if overrides else config
 
 
 def find_damage(path: Path) -> str | None:
@@ -86,41 +65,61 @@ def describe_lost_file(folder: RunFolder, damage: str) -> str:
 
 
 def checksums(folder: RunFolder) -> dict[str, str]:
-    """Of the small files that an edit could change without making them unreadable."""
+    """Hash the small files that an edit could change without making them unreadable."""
     files = [path for path in (folder.config, folder.data_info) if path.is_file()]
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest()[:16] for path in files}
 
 
-def saved_model(folder: RunFolder, *, best: bool) -> Path:
-    """Check all that evaluate, predict and export read, print warnings, and return the model."""
+def find_data_info_damage(folder: RunFolder, result: dict[str, Any]) -> str | None:
+    """A clause that says why `data.json` is not the one that the model was trained with."""
+    if damage := find_damage(folder.data_info):
+        return damage
+    if _is_edited(folder, folder.data_info, result):
+        return f"{folder.data_info} has been edited since the model was trained with it"
+    return None
+
+
+def saved_model(folder: RunFolder, *, best: bool, trust: bool = False) -> Path:
+    """Check all that evaluate, predict and export read, and return the model's path.
+
+    `trust` vouches for the code that the folder names.
+    """
     if not (folder.config.is_file() or folder.has_trained()):
         jobs = sorted(folder.path.glob("*/config.yaml"))
         example = f", such as '{jobs[0].parent}'" if jobs else ""
         raise UserError(f"'{folder.path}' holds no run. Name the folder of one run{example}.")
     result = folder.read_result()  # It refuses a later format, whose files could be misread.
-    read_run_config(folder)
+    risks = risks_in_run(folder, read_run_config(folder))
+    if trust:
+        remember(risks)
+    require_trust(folder.path, [risk for risk in risks if not risk.is_training_only])
+
     path = folder.best_model if best else folder.model
-    if damage := find_damage(path) or find_damage(folder.data_info):
-        if best and find_damage(path):
-            raise UserError(_describe_lost_best_model(folder, result, damage))
+    if best and (damage := find_damage(path)):
+        raise UserError(_describe_lost_best_model(folder, result, damage))
+    if damage := (None if best else find_damage(path)) or find_data_info_damage(folder, result):
         raise UserError(_describe_repair(folder, result, damage))
 
-    warnings = _edit_warnings(folder, result)
-    if result.get("status") != "finished":
-        effect = "is only the best so far" if best else "may be from an earlier step"
-        warnings.append(
-            f"{_describe_unfinished(folder, result)}, so {path.name} {effect}. Finish the run "
-            f"with `{resume_command(folder.path)}`."
+    notes = _config_edits(folder, result)
+    # A folder that has only the model and its settings holds nothing newer than that model.
+    if result.get("status") != "finished" and (result or folder.has_checkpoint()):
+        unfinished = _describe_unfinished(folder, result)
+        if not best:
+            damage = f"{unfinished}, so {path} is not its final model"
+            raise UserError(_describe_repair(folder, result, damage))
+        notes.append(
+            f"{unfinished}, so {path.name} is only the best so far. Finish the run with "
+            f"`{resume_command(folder.path)}`."
         )
-    for text in warnings:
-        print(f"Warning: {text}", file=sys.stderr)
+    for text in notes:
+        print(shown(f"Warning: {text}"), file=sys.stderr)
     return path
 
 
 def report_warnings(folder: RunFolder) -> list[str]:
     """What a report of this run will lack or may misstate."""
     result = folder.read_result()
-    warnings = _edit_warnings(folder, result)
+    warnings = _config_edits(folder, result)
     if not folder.config.exists():
         warnings.append(f"{folder.config} is missing, so the report lacks that run's settings.")
     if "status" not in result or (result["status"] == "finished" and "metrics" not in result):
@@ -150,17 +149,16 @@ def _first_gap(folder: RunFolder, steps: int) -> tuple[int, int] | None:
     return None
 
 
-def _edit_warnings(folder: RunFolder, result: dict[str, Any]) -> list[str]:
-    if result.get("status") == "running":  # The checksums are those of an earlier attempt.
+def _config_edits(folder: RunFolder, result: dict[str, Any]) -> list[str]:
+    """An edit is how a user says that files have moved, so it is followed, and not refused."""
+    if result.get("status") == "running" or not _is_edited(folder, folder.config, result):
         return []
-    recorded = result.get("checksums", {})
-    restore = f" To undo that, remove the file and run `{resume_command(folder.path)}`."
-    return [
-        f"{folder.path / name} has changed since the run last trained, and is used as it is now."
-        + (restore if name == folder.data_info.name else "")
-        for name, checksum in checksums(folder).items()
-        if recorded.get(name, checksum) != checksum
-    ]
+    return [f"{folder.config} has changed since the run last trained, and is used as it is now."]
+
+
+def _is_edited(folder: RunFolder, path: Path, result: dict[str, Any]) -> bool:
+    now = checksums(folder).get(path.name)
+    return now is not None and result.get("checksums", {}).get(path.name, now) != now
 
 
 def _describe_unfinished(folder: RunFolder, result: dict[str, Any]) -> str:
@@ -175,7 +173,7 @@ def _describe_repair(folder: RunFolder, result: dict[str, Any], damage: str) -> 
         if not folder.has_checkpoint():
             return describe_lost_file(folder, damage)
         return f"{damage}. {resume} writes it again from the last checkpoint."
-    best_works = not (find_damage(folder.best_model) or find_damage(folder.data_info))
+    best_works = not (find_damage(folder.best_model) or find_data_info_damage(folder, result))
     other = ", or take the best model so far with --best" if best_works else ""
     if result.get("status") == "failed":  # A resume would repeat a divergence, for example.
         return (

@@ -11,10 +11,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from gacli.errors import UserError
-from gacli.runs.files import refuse_newer_format, replacing
+from gacli.runs.files import replacing
 from gacli.runs.folder import RunFolder
-
-FORMAT_VERSION = 1
+from gacli.runs.migrations import FORMAT_VERSION, migrate_sweep, refuse_newer_format
+from gacli.runs.trust import Risk, remember, risks_in_command
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,12 @@ class Command:
     """The overrides of later resumes."""
     job_count: int | None = None
     """How many jobs a sweep was given at its start, so that a lost folder is noticed."""
+    first_format: int = FORMAT_VERSION
+    """The format that the sweep began in, whose defaults its later jobs keep."""
+
+    def risks(self) -> list[Risk]:
+        files = (self.config_dir, self.config_name)
+        return risks_in_command([*self.overrides, *self.changes], files)
 
 
 @dataclass(frozen=True)
@@ -125,12 +131,14 @@ class SweepFolder:
         )
 
     def write_command(self, command: Command) -> None:
+        remember(command.risks())
         _write_json(self.command, {"format_version": FORMAT_VERSION, **asdict(command)})
 
     def read_command(self) -> Command:
         try:
             fields = json.loads(self.command.read_text("utf-8"))
-            refuse_newer_format(self.path, fields.pop("format_version"), FORMAT_VERSION)
+            refuse_newer_format(self.path, fields["format_version"])
+            fields = migrate_sweep(fields, max(self.numbers(), default=-1) + 1)
             return TypeAdapter(Command).validate_python(fields)
         except ValidationError as error:
             problem = f"{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}"
@@ -144,6 +152,7 @@ class SweepFolder:
     def add_job(self, number: int, overrides: Sequence[str]) -> SweepJob:
         job = SweepJob(number, list(overrides), self.job_folder(number))
         job.folder.path.mkdir(exist_ok=True)
+        remember(risks_in_command(job.overrides))
         _write_json(job.overrides_file, job.overrides)
         return job
 

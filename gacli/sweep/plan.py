@@ -15,10 +15,12 @@ from gacli.config.compose import freeze_settings
 from gacli.config.hydra.grid import JobComposer, combinations, count_jobs, sweep_overrides
 from gacli.config.hydra.loader import SPLIT_KEYS, Loader
 from gacli.config.hydra.overrides import key_of, literal, quoted, value_text
+from gacli.config.learning_rate import require_rate
 from gacli.config.metric_direction import direction_of
 from gacli.config.schema import Config
 from gacli.config.schema.sweeps import SEARCH_SWEEPER, is_command_key
 from gacli.errors import UserError
+from gacli.runs.migrations import with_format_1_defaults
 from gacli.runs.ranking import FOLD, RankBy
 from gacli.runs.sweep_folder import Command
 from gacli.sweep.metric import check_by_config
@@ -47,7 +49,7 @@ class Plan:
         choices = self.master.hydra.runtime.choices
         self.sweeper, self.launcher = choices["hydra/sweeper"], choices["hydra/launcher"]
         self.is_search = self.sweeper == SEARCH_SWEEPER
-        self.composer = JobComposer(self.loader, self.master)
+        self._composer = JobComposer(self.loader, self.master)
         if self.sweeper == "basic":
             count_jobs(self.overrides)
         if not self.is_search and any(key_of(line).startswith("search.") for line in self._lines):
@@ -104,10 +106,16 @@ class Plan:
         self.check_metric([config for _, config in jobs])
         return jobs
 
+    def compose(self, lines: Sequence[str]) -> Config:
+        config = self._composer.compose(lines)
+        return with_format_1_defaults(config) if self.command.first_format == 1 else config
+
     def check(self, lines: Sequence[str], name: str) -> Config:
         try:
-            config = self.composer.compose(lines)
+            config = self.compose(lines)
             config.check_files()
+            if self.command.first_format > 1:
+                require_rate(config)
             self.check_host(config)
             return config
         except UserError as error:

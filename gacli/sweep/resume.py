@@ -1,6 +1,7 @@
 """Resuming a sweep: what may change, and how a job's missing or damaged files are made again."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from hydra.errors import HydraException
@@ -11,13 +12,22 @@ from gacli.config.hydra.loader import SPLIT_KEYS
 from gacli.config.hydra.overrides import key_of, parse
 from gacli.config.hydra.sources import GROUPS
 from gacli.config.recipe import LIMITS
-from gacli.config.saved import read_config, write_config
 from gacli.config.schema.sweeps import is_command_key
 from gacli.errors import UserError
-from gacli.launch.resume import adopt_resolved, differences, plan_resume
+from gacli.launch.resume import adopt_resolved, differences, plan_resume, risks_in_resume
+from gacli.runs.config_file import read_config, read_run_config, write_config
 from gacli.runs.files import writing
-from gacli.runs.integrity import read_run_config
+from gacli.runs.folder import resume_command
+from gacli.runs.migrations import adopt_released_defaults
 from gacli.runs.sweep_folder import SweepFolder, SweepJob
+from gacli.runs.trust import (
+    Risk,
+    remember,
+    require_trust,
+    risks_in_command,
+    risks_in_config,
+    untrusted,
+)
 from gacli.sweep.coordinator import Coordinator
 from gacli.sweep.plan import Plan, with_changes
 
@@ -37,6 +47,28 @@ def changes_from(folder: SweepFolder, overrides: Sequence[str]) -> list[str]:
     current = {key_of(line): line for line in (*command.overrides, *command.changes)}
     new = [line for line in overrides if line not in current.values()]
     return [line for line in new if key_of(line) not in ("resume", "run_dir")]
+
+
+def risks_in_jobs(folder: SweepFolder) -> list[Risk]:
+    jobs = folder.jobs()
+    risks = risks_in_command({line for job in jobs for line in job.overrides})
+    for job in filter(has_whole_config, jobs):
+        risks += risks_in_resume(job.folder, read_config(job.folder.config))
+    return risks
+
+
+def check_trust(plan: Plan, folder: SweepFolder, whole: Iterable[SweepJob]) -> None:
+    """Refuse jobs that name code which the sweep's trusted command would not give them."""
+    remedy = resume_command(folder.path)
+    lines = {line for job in folder.jobs() for line in job.overrides}
+    require_trust(folder.path, risks_in_command(lines), remedy)
+    risks: list[Risk] = []
+    for job in whole:
+        if unknown := untrusted(risks_in_resume(job.folder, read_config(job.folder.config))):
+            with suppress(UserError):
+                remember(risks_in_config(plan.compose(job.overrides)))
+            risks += unknown
+    require_trust(folder.path, risks, remedy)
 
 
 def refuse_fixed_keys(before: Plan, changes: Sequence[str]) -> None:
@@ -84,12 +116,12 @@ def recipe_edits(plan: Plan, job: SweepJob) -> dict[str, str]:
     """How the job's overrides, on today's config files, differ from its frozen recipe."""
     try:
         saved = read_config(job.folder.config)
-        now = plan.composer.compose(with_changes(job.overrides, plan.job_changes))
+        now = plan.compose(with_changes(job.overrides, plan.job_changes))
     except UserError as error:
         return {"": f"  {error}"}
     # A callback's file is often named by the clock. A job takes new limits when it next runs.
     ignored = {"callbacks", *(set(LIMITS) & set(map(key_of, plan.job_changes)))}
-    found = differences(saved, adopt_resolved(now, saved))
+    found = differences(saved, adopt_resolved(adopt_released_defaults(now, saved), saved))
     return {key: line for key, line in found.items() if key not in ignored}
 
 

@@ -14,15 +14,16 @@ from gacli.config.hydra.grid import task_overrides
 from gacli.config.hydra.overrides import from_shell, with_absolute_path
 from gacli.config.hydra.plugins import make_sweeper
 from gacli.config.hydra.sources import BUILT_IN, read_mapping
-from gacli.config.saved import read_config
 from gacli.errors import UserError
 from gacli.launch.process.parent import warm_up
 from gacli.launch.signals import stop_on_signals
 from gacli.messages import counted
+from gacli.runs.config_file import read_config
 from gacli.runs.files import writing
 from gacli.runs.folder import RunFolder, new_folder, resume_command
 from gacli.runs.lock import lock_folder
 from gacli.runs.sweep_folder import SweepFolder
+from gacli.runs.trust import remember, require_trust
 from gacli.sweep import resume as checks
 from gacli.sweep.coordinator import Coordinator
 from gacli.sweep.metric import check_by_loading
@@ -37,6 +38,7 @@ def start(plan: Plan) -> int:
     if plan.settings.resume == "auto":
         if path is None:
             raise UserError("resume=auto needs a run_dir in which to find the sweep again.")
+        remember(plan.command.risks())
         if (folder := SweepFolder(path)).command.exists():
             changes = checks.changes_from(folder, plan.command.overrides)
             return _resume_saved(folder, changes, composes=True)
@@ -65,13 +67,18 @@ def start(plan: Plan) -> int:
                 folder.path.rmdir()  # Only if it is empty: the sweep was refused.
 
 
-def resume(folder: SweepFolder, arguments: Sequence[str]) -> int:
+def resume(folder: SweepFolder, arguments: Sequence[str], trust: bool = False) -> int:
     changes = [with_absolute_path(from_shell(each)) for each in arguments]
+    if trust:
+        remember([*folder.read_command().risks(), *checks.risks_in_jobs(folder)])
     return _resume_saved(folder, changes, composes=False)
 
 
 def _resume_saved(folder: SweepFolder, changes: Sequence[str], composes: bool) -> int:
     command, called_from = folder.read_command(), Path.cwd()
+    require_trust(folder.path, command.risks(), resume_command(folder.path))
+    if Path(command.working_dir).is_dir() and not called_from.samefile(command.working_dir):
+        warm_up()  # Python imports from the folder that it starts in, which sweep.json chose.
     # The command's relative paths and its own modules are found from where it was given.
     with chdir(command.working_dir if Path(command.working_dir).is_dir() else called_from):
         try:
@@ -81,8 +88,6 @@ def _resume_saved(folder: SweepFolder, changes: Sequence[str], composes: bool) -
                 f"The command in {folder.command} no longer works: {error}\n"
                 f"Put back what it names. {folder.remedy_for_command}"
             ) from error
-        if plan.sweeper == "gacli" and command.job_count is None:  # Older sweeps did not record it.
-            plan.command = replace(command, job_count=max(folder.numbers(), default=-1) + 1)
         return _resume(plan, folder, changes, called_from, composes)
 
 
@@ -94,6 +99,7 @@ def _resume(
     jobs = folder.jobs()
     checks.refuse_unreadable_overrides(jobs)
     whole = [job for job in jobs if checks.has_whole_config(job)]
+    checks.check_trust(plan, folder, whole)
     if plan.is_search:
         checks.refuse_another_command(plan, folder)
     if changes:

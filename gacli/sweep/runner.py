@@ -14,11 +14,11 @@ from omegaconf import DictConfig
 
 from gacli.config.compose import freeze
 from gacli.config.hydra.plugins import launched_job
-from gacli.config.saved import read_config, write_config
 from gacli.config.schema import Config
 from gacli.errors import GacliError
 from gacli.launch.job import Job, run_job, write_report
 from gacli.launch.signals import Stop, stop_on_signals
+from gacli.runs.config_file import read_config, write_config
 from gacli.runs.events import Event, LoggedMetrics
 from gacli.runs.files import writing
 from gacli.runs.sweep_folder import JobState, SweepFolder, SweepJob

@@ -19,7 +19,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from gacli.config.schema.sweeps import SearchConfig
 from gacli.errors import UserError
-from gacli.runs.files import refuse_newer_format
+from gacli.runs.migrations import refuse_newer_format
 from gacli.runs.ranking import RankBy
 from gacli.runs.sweep_folder import JobState, SweepJob
 from gacli.sweep.coordinator import Coordinator

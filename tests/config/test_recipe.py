@@ -1,4 +1,4 @@
-"""Runs of format 1 keep their folder's name and their recipe, whatever keys are added."""
+"""A run keeps its folder and its recipe, whatever keys are added."""
 
 import json
 from pathlib import Path
@@ -7,21 +7,24 @@ from typing import Literal
 import pytest
 
 from gacli.config.compose import compose
-from gacli.config.recipe import auto_folder_name, recipe
-from gacli.config.saved import read_config, write_config
+from gacli.config.recipe import recipe
 from gacli.config.schema import Config, datasets, models
 from gacli.config.schema.augment import AugmentConfig
 from gacli.config.schema.section import Count, Section
 from gacli.config.schema.tags import Layout, Recipe
+from gacli.launch.resume import auto_folder
+from gacli.runs.config_file import read_config, write_config
 
-# Commands, with the names that 33ba6c2 gave their folders under `resume=auto`.
+# Commands, with the names that format 1 gave their folders under `resume=auto`.
 NAMES = json.loads(Path(__file__).with_name("auto_names.json").read_text())
 
 
 @pytest.mark.parametrize("command", NAMES)
-def test_a_command_keeps_its_folder(command):
-    assert auto_folder_name(compose(command.split())) == NAMES[command], (
-        "Old runs would start over. Did a default change, or does an option set a new key?"
+def test_a_command_finds_the_folder_of_format_1(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("GACLI_OUTPUTS", str(tmp_path))
+    (tmp_path / NAMES[command]).mkdir()
+    assert auto_folder(compose(command.split())).path.name == NAMES[command], (
+        "Old runs would start over. Did a default change without an entry in runs/migrations.py?"
     )
 
 
@@ -60,14 +63,17 @@ def add_keys(monkeypatch):
     return add
 
 
-def test_an_added_key_changes_the_name_only_as_a_recipe_key_off_its_default(add_keys):
+def test_an_added_key_changes_the_name_only_as_a_recipe_key_off_its_default(
+    add_keys, tmp_path, monkeypatch
+):
+    def name(*overrides):
+        return auto_folder(compose(overrides)).path.name
+
+    monkeypatch.chdir(tmp_path)
     add_keys()
 
-    def name(*overrides):
-        return auto_folder_name(compose(overrides))
-
     same = ["model.padding=valid", "dataset.augment.blur=0", "dataset.readers=4", "prefetch=true"]
-    assert name() == name(*same) == NAMES["model=mlp"]
+    assert name() == name(*same) == "auto-af4951db0d"
     others = ["adapter.rank=4", "adapter.path=/a", "adapter.path=/b", "model.adapter.rank=4"]
     others += ["model.padding=same", "dataset.augment.blur=0.2", "dataset.masks=/a"]
     assert len({name(), *map(name, others)}) == len(others) + 1

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from gacli.config.compose import compose
-from gacli.config.saved import config_from_text, config_to_text, read_config, write_config
+from gacli.runs.config_file import config_from_text, config_to_text, read_config, write_config
 
 
 @pytest.fixture

@@ -60,6 +60,7 @@ def refusals(gacli, folder, *flags):
         *((name, how) for name in ("model.keras", "data.json") for how in (Path.unlink, cut)),
         ("model.keras", flip_bytes),
         ("data.json", edit_json(classes="three")),
+        ("data.json", edit_json(classes=4)),
         ("data.json", edit_json(without="preprocessing")),
     ],
 )
@@ -73,7 +74,10 @@ def test_a_lost_model_or_data_file_is_named_with_the_resume_command(gacli, finis
     "damages",
     [
         {"model.keras": Path.unlink, "train.log": Path.unlink, "tensorboard": shutil.rmtree},
-        {"data.json": cut, "tensorboard": lambda folder: [cut(file) for file in folder.iterdir()]},
+        {
+            "data.json": edit_json(classes=4),
+            "tensorboard": lambda folder: [cut(file) for file in folder.iterdir()],
+        },
     ],
 )
 def test_a_resume_writes_the_files_of_a_finished_run_again(gacli, finished, reference, damages):
@@ -115,7 +119,7 @@ def test_a_lost_best_model_is_named_and_the_final_one_still_serves(gacli, finish
 
 
 @pytest.mark.slow
-def test_the_models_of_an_interrupted_extension_come_with_a_warning(
+def test_the_models_of_an_interrupted_extension_are_refused_or_named_as_the_best_so_far(
     gacli, finished, monkeypatch, capfd
 ):
     with monkeypatch.context() as patch:
@@ -124,7 +128,8 @@ def test_the_models_of_an_interrupted_extension_come_with_a_warning(
     assert "Extending the run from 12 to 16 steps. The schedule is constant" in run.output
     np.save("x.npy", X[:2])
     run = gacli("predict", finished, "x.npy")
-    assert "(interrupted at step 14), so model.keras may be from an earlier step" in run.output
+    assert run.code == 2
+    assert re.search(r"interrupted at step 14\), so .*model.keras is not its final", run.output)
     saved_model(RunFolder(finished), best=True)
     assert "best.keras is only the best so far" in capfd.readouterr().err
 
@@ -134,8 +139,23 @@ def test_the_models_of_an_interrupted_extension_come_with_a_warning(
     assert capfd.readouterr().err == ""
 
 
-def test_a_failed_run_without_a_model_gives_its_cause(gacli, finished):
-    (finished / "model.keras").unlink()
+@pytest.mark.parametrize("status", ["running", "interrupted"])
+def test_a_model_from_before_an_extension_is_refused(gacli, finished, status):
+    RunFolder(finished).update_result(status=status, steps=14, total_steps=16)
+    message = refusals(gacli, finished)
+    assert "is not its final model" in message and "with --best" in message
+    assert command_in(message) == ["resume", str(finished)]
+
+
+def test_a_model_that_is_shared_with_only_its_settings_serves(finished):
+    shutil.rmtree(finished / "checkpoints")
+    (finished / "result.json").unlink()
+    assert saved_model(RunFolder(finished), best=False) == finished / "model.keras"
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, Path.touch])
+def test_a_failed_run_gives_its_cause(gacli, finished, damage):
+    damage(finished / "model.keras")
     RunFolder(finished).update_result(status="failed", error="The loss is not finite.")
     assert re.search(r"(?s)The loss is not finite.*with --best", refusals(gacli, finished))
 
@@ -173,7 +193,7 @@ def test_a_result_that_is_damaged_in_mid_run_is_replaced(tmp_path):
     folder = RunFolder(tmp_path)
     folder.result.write_text("{")
     folder.update_result(status="running")
-    assert folder.read_result() == {"format_version": 1, "status": "running"}
+    assert folder.read_result() == {"format_version": 2, "status": "running"}
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, drop_last_lines, edit_text("seed: 0", "seed: [")])
@@ -187,14 +207,10 @@ def test_a_lost_config_can_be_written_again(gacli, tiny, finished, damage):
     assert "already finished" in gacli("resume", finished).output
 
 
-@pytest.mark.parametrize(
-    ("name", "edit"),
-    [("config.yaml", edit_text("seed: 0", "seed: 1")), ("data.json", edit_json(classes=4))],
-)
-def test_an_edit_that_leaves_a_file_readable_gets_a_warning(finished, capfd, name, edit):
-    edit(finished / name)
+def test_an_edited_config_is_named(finished, capfd):
+    edit_text("seed: 0", "seed: 1")(finished / "config.yaml")
     saved_model(RunFolder(finished), best=False)
-    assert f"{name} has changed since the run last trained" in capfd.readouterr().err
+    assert "config.yaml has changed since the run last trained" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

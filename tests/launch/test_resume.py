@@ -7,8 +7,8 @@ import pytest
 
 from gacli.config.auto_plan import AutoPlan
 from gacli.config.compose import compose
-from gacli.config.saved import read_config, write_config
 from gacli.launch.resume import plan_resume
+from gacli.runs.config_file import read_config, write_config
 from gacli.runs.folder import RunFolder, resume_command
 from tests.launch.recipe import (
     STEPS,
@@ -113,7 +113,7 @@ def test_an_extension_says_what_it_does_to_a_falling_schedule(tiny, finished):
 
 @pytest.mark.parametrize("command", ["resume", "evaluate", "export", "report"])
 def test_a_later_format_is_refused(gacli, finished, command):
-    (finished / "result.json").write_text(json.dumps({"format_version": 2, "steps": {}}))
+    (finished / "result.json").write_text(json.dumps({"format_version": 3, "steps": {}}))
     run = gacli(command, finished)
     assert (run.code, "format version 2" in run.output) == (2, True)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gacli.config.saved import read_config
+from gacli.runs.config_file import read_config
 from tests.sweep.conftest import interrupt_job
 
 RATE = "optimizer.learning_rate"

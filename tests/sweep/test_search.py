@@ -7,8 +7,8 @@ import pytest
 
 from gacli.config.compose import compose
 from gacli.config.metric_direction import direction_of
-from gacli.config.saved import read_config
 from gacli.launch.job import Outcome
+from gacli.runs.config_file import read_config
 from tests.sweep.conftest import interrupt_job
 
 RATE = "optimizer.learning_rate"

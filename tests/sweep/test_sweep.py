@@ -8,8 +8,8 @@ import pytest
 from rich.console import Console
 
 from gacli.config.compose import compose
-from gacli.config.saved import read_config
 from gacli.launch.job import Outcome
+from gacli.runs.config_file import read_config
 from gacli.runs.events import LoggedMetrics, Progress, Started
 from gacli.runs.sweep_folder import JobState, SweepJob
 from gacli.sweep.progress import ProgressTable
@@ -150,7 +150,7 @@ def test_a_later_resume_replaces_the_layout_of_an_earlier_one(gacli, trainer, in
 
 def test_a_later_format_is_refused(gacli, trainer, interrupted):
     file = Path("s/sweep.json")
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 3}))
     answer = gacli("resume", "s")
     assert answer.code == 2
     assert "Upgrade gacli" in answer.output
