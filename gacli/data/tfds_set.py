@@ -14,22 +14,25 @@ from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.data import checks
 from gacli.data.base import Data, DataInfo, Examples, Request, Split
 from gacli.data.holdout import VALIDATION_NAMES, Holdout, Part, hold_out
-from gacli.data.images import decoding
-from gacli.data.images.codec import ImageCodec, typical_shape
+from gacli.data.images.decoding import THREADS
+from gacli.data.images.files import BadImage
+from gacli.data.images.intensity import measures_bytes
+from gacli.data.masks.targets import Masks
 from gacli.data.splits import chunks, from_reader, is_held
+from gacli.data.targets import NextTokens
 from gacli.data.text import examples
 from gacli.data.text.codec import TextCodec
 from gacli.data.tfds.catalogue import builder_in_folder, prepared_builder
-from gacli.data.tfds.features import Feature, choose_features, parse
-from gacli.data.tfds.masks import as_mask_data
-from gacli.data.tfds.records import ReadRecords, find_ranges, open_records, overlap
+from gacli.data.tfds.features import Feature, Features, parse
+from gacli.data.tfds.images import as_mask_data, fit_images, read_images
+from gacli.data.tfds.records import ReadRecords, find_ranges, open_records, overlap, sample
 from gacli.errors import UserError
 
 BUNDLED = Path(__file__).parent / "fashion_mnist_small"
 
 
 def open_bundled(config: SlicedImagesConfig, request: Request) -> Data:
-    """The set ships prepared, so opening it writes nothing and needs no lock."""
+    """Open the bundled set. It ships prepared, so this writes nothing and needs no lock."""
     return open_tfds(TfdsConfig(**dict(config), path=BUNDLED), request)
 
 
@@ -38,7 +41,15 @@ def open_tfds(config: TfdsConfig, request: Request) -> Data:
         builder = builder_in_folder(config.path)
     else:
         builder = prepared_builder(str(config.name), config.data_dir, request.announce)
-    inputs, label = choose_features(builder, config.input, config.label, request.targets)
+    features, masks = Features(builder, config, request.targets.task), None
+    label: Feature | None
+    match request.targets:
+        case Masks() as masks:
+            inputs, label = features.choose_image_and_mask()
+        case NextTokens():
+            inputs, label = features.choose_text(), None
+        case _:
+            inputs, label = features.choose_input_and_label()
     _refuse_unused_keys(config, inputs)
 
     train, validation, test = _open_splits(builder, config, label)
@@ -53,13 +64,11 @@ def open_tfds(config: TfdsConfig, request: Request) -> Data:
 
     as_data = _as_text_data if inputs.is_text else _as_array_data
     try:
-        if label and request.targets.has_masks:
-            codec, notices = _fit_images(inputs, parts, config, request)
-            data = as_mask_data(parts, splits, inputs, label, codec.info, request, config.cache)
-            return replace(data, notices=notices)
+        if label and masks:
+            return as_mask_data(parts, splits, inputs, label, masks, config, request)
         return as_data(parts, inputs, label, with_targets, config, request)
-    except decoding.BadImage as error:
-        raise UserError(f"Cannot decode an image in '{builder.data_dir}': {error}.") from error
+    except BadImage as error:
+        raise UserError(f"Cannot use an image in '{builder.data_dir}': {error}.") from error
 
 
 def _targets(part: Part[ReadRecords], label: Feature | None, request: Request) -> np.ndarray:
@@ -71,9 +80,9 @@ def _targets(part: Part[ReadRecords], label: Feature | None, request: Request) -
 def _describe_labels(
     info: DataInfo, label: Feature, splits: list[Part[ReadRecords]], request: Request
 ) -> DataInfo:
-    shape = _targets(splits[0].select(np.arange(1)), label, request).shape[1:]
-    info = replace(info, target_shape=shape, label_name=label.name)
-    if not request.targets.has_classes:
+    first = _targets(splits[0].select(np.arange(1)), label, request)
+    info = replace(info, target_shape=first.shape[1:], label_name=label.name)
+    if first.dtype.kind == "f":  # Classes are encoded as integers.
         return info
     if isinstance(label.connector, tfds.features.ClassLabel) and label.connector.num_classes:
         info = replace(info, class_names=tuple(label.connector.names))
@@ -88,7 +97,11 @@ def _describe_labels(
 
 
 def _refuse_unused_keys(config: TfdsConfig, inputs: Feature) -> None:
-    unused = [] if inputs.is_image else ["image_size", "channels"]
+    unused = (
+        []
+        if inputs.is_image
+        else ["image_size", "channels", *["intensity"] * measures_bytes(config)]
+    )
     for key in unused + ([] if inputs.is_text else ["sequence_length"]):
         if getattr(config, key) != TfdsConfig.model_fields[key].default:
             raise UserError(f"dataset.{key} does not apply to the feature '{inputs.name}'.")
@@ -122,13 +135,9 @@ def _open_splits(
                 if not (label and label.is_numeric):
                     return train, candidate, test
                 # A competition's test split hides its labels as -1.
-                if (label.numbers(_sample(candidate)) != IGNORED_LABEL).any():
+                if (label.numbers(sample(candidate)) != IGNORED_LABEL).any():
                     return train, candidate, test
     return train, None, test
-
-
-def _sample(part: Part[ReadRecords]) -> list[Any]:
-    return parse(part.store(part.indices[:: 1 + len(part.indices) // 200]))
 
 
 def _as_text_data(
@@ -154,20 +163,6 @@ def _as_text_data(
     return examples.as_data(texts, codec, with_targets(codec.info), request, config.cache)
 
 
-def _fit_images(
-    inputs: Feature, parts: Holdout[ReadRecords], config: TfdsConfig, request: Request
-) -> tuple[ImageCodec, tuple[str, ...]]:
-    """Also returns the data's notices."""
-    height, width, channels = inputs.connector.shape
-    natural = (height, width, 1 if channels == 1 else 3)
-    if varying := not (height and width):
-        found = [decoding.inspect(raw) for raw in inputs.strings(_sample(parts.train))]
-        natural = (*typical_shape(np.array(found))[:2], natural[2])
-    codec = ImageCodec.fit(natural, config, request.saved)
-    resizing = (codec.resizing_notice,) if varying and not config.image_size else ()
-    return codec, parts.notices + resizing
-
-
 def _as_array_data(
     parts: Holdout[ReadRecords],
     inputs: Feature,
@@ -177,17 +172,19 @@ def _as_array_data(
     request: Request,
 ) -> Data:
     assert label is not None
-    shape, notices, threads = None, parts.notices, 1
+    codec, notices, threads = None, parts.notices, 1
     if inputs.is_image:
-        codec, notices = _fit_images(inputs, parts, config, request)
-        shape, info = codec.shape, codec.info
-        threads = 1 if all(inputs.connector.shape[:2]) else decoding.THREADS
+        codec, resizing = fit_images(inputs, parts.train, config, request)
+        info, notices = codec.info, notices + resizing
+        threads = 1 if all(inputs.connector.shape[:2]) else THREADS
     else:
         info = DataInfo(input_shape=tuple(inputs.connector.shape) or (1,), input_dtype="float32")
 
     info = with_targets(info)
     checks.require_like_saved(info, request.saved)
-    example_bytes = math.prod(info.input_shape) * (1 if shape else 4)
+    example_bytes = math.prod(info.input_shape) * (
+        1 if codec and codec.intensity.span is None else 4
+    )
 
     def as_split(part: Part[ReadRecords]) -> Split:
         held = is_held(config.cache, len(part.indices) * example_bytes)
@@ -195,8 +192,8 @@ def _as_array_data(
         def read(indices: np.ndarray) -> Examples:
             records = parse(part.store(indices))
             targets = request.targets.encode_array(label.numbers(records), label.name)
-            if shape:
-                return inputs.pixels(records, shape, in_bulk=held), targets, None
+            if codec:
+                return read_images(inputs, records, codec, in_bulk=held), targets, None
             return (
                 checks.as_inputs(inputs.numbers(records).astype(np.float32), inputs.name),
                 targets,

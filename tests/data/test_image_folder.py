@@ -10,7 +10,6 @@ from PIL import Image
 
 from gacli.data.codec import codec_for
 from gacli.data.images import checks as image_checks
-from gacli.data.images import decoding
 from gacli.errors import UserError
 
 RED = (200, 40, 40)
@@ -168,9 +167,11 @@ def test_the_fingerprint_follows_pixels_and_labels_but_not_the_place(load, pets,
 @pytest.fixture
 def decoded(monkeypatch):
     """The contents that are checked. Every file counts as settled."""
-    inspect, seen = decoding.inspect, []
+    inspect, seen = image_checks.inspect, []
     monkeypatch.setattr(
-        decoding, "inspect", lambda content: seen.append(content) or inspect(content)
+        image_checks,
+        "inspect",
+        lambda content, *rest: seen.append(content) or inspect(content, *rest),
     )
     monkeypatch.setattr(image_checks, "SETTLING_SECONDS", -1)
     return seen

@@ -1,10 +1,13 @@
 """Reading masks: their forms, their folders, and the other sources."""
 
 import shutil
+import tracemalloc
 
+import imagecodecs
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
+import tifffile
 from PIL import ExifTags, Image
 
 import gacli.data
@@ -108,6 +111,8 @@ def test_masks_are_resized_by_nearest_neighbour_and_turned_as_their_images(tmp_p
         ("{}.png", "masks/{}.png", []),
         ("a/{}.png", "b/c/{}.png", ["dataset.images=a", "dataset.masks=b/c"]),
         ("{}.png", "{}-truth.png", ["dataset.mask_suffix=-truth"]),
+        ("imagesTr/case{}_0000.png", "labelsTr/case{}.png", []),
+        ("images/{}_rgb.png", "masks/{}.png", ["dataset.image_suffix=_rgb"]),
         ("SPLIT/images/{}.png", "SPLIT/masks/{}.png", []),
         ("images/SPLIT/{}.png", "annotations/SPLIT/{}.png", []),
         ("SPLIT/{}.png", "SPLITannot/{}_L.png", []),
@@ -149,6 +154,11 @@ def smoothed(pixels):
         ("numbers", lambda p: save(p, blocks(1)[1:]), [], "1.png' is 7 × 12, but .* 8 × 12"),
         ("numbers", lambda p: save(p, blocks(1).T), [], "1.png' is 12 × 8.*EXIF"),
         ("numbers", lambda p: save(p, blocks(1), format="JPEG"), [], "1.png': it is a JPEG"),
+        ("numbers", lambda p: save(p, blocks(1), format="WEBP"), [], "1.png': it is a lossy WebP"),
+        ("numbers", lambda p: save(p, blocks(1), format="WEBP", xmp=b"odd"), [], "a lossy WebP"),
+        ("numbers", lambda p: save(p, blocks(1), format="TIFF", compression="jpeg"), [], "JPEG in"),
+        ("numbers", lambda p: tifffile.imwrite(p, [blocks(1)] * 2), [], "1.png': it has 2 slices"),
+        ("numbers", lambda p: p.rename(p.with_suffix(".nii.gz")), [], "1.nii.gz'.* NIfTI"),
         ("numbers", lambda p: save(p, blocks(1) / np.float32(4), format="TIFF"), [], "whole"),
         ("numbers", lambda p: save(p, blocks(1, 4)), ["task.classes=[a,b,c]"], "value 3 in .*1.p"),
         ("0 and 255", lambda p: save(p, blocks(1, 2)), [], "0 and 1, such as .*1.png"),
@@ -174,6 +184,67 @@ def test_a_fault_is_named(tmp_path, form, harm, keys, message):
     harm(tmp_path / "masks/1.png")
     with pytest.raises(UserError, match=message):
         load(tmp_path, *keys)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path, mask: save(path, mask, format="WEBP", lossless=True, xmp=b"odd"),
+        lambda path, mask: tifffile.imwrite(path, np.int64(mask), compression="zlib"),
+        lambda path, mask: tifffile.imwrite(path, np.float64(mask)),
+        lambda path, mask: path.write_bytes(
+            imagecodecs.png_encode(np.dstack([np.uint16(mask)] * 3))
+        ),
+    ],
+)
+def test_any_lossless_file_gives_its_numbers(tmp_path, write):
+    write_set(tmp_path, [blocks(0), blocks(1)])
+    write(tmp_path / "masks/1.png", blocks(1))
+    np.testing.assert_array_equal(fetched(load(tmp_path, ALL).train)[1], [blocks(0), blocks(1)])
+
+
+def test_a_lossy_mask_is_used_on_request(tmp_path):
+    mask = blocks(0, 2, (4, 4)).repeat(4, 0).repeat(4, 1)  # JPEG keeps flat blocks of 8 × 8.
+    write_set(tmp_path, [mask], lambda mask: mask * 255, to="masks/{}.jpg")
+    data = load(tmp_path, ALL, "dataset.strict=false")
+    np.testing.assert_array_equal(fetched(data.train)[1], [mask])
+
+
+def test_volumes_are_refused_by_their_format(tmp_path):
+    for name in ("images", "masks"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "1.nii.gz").touch()
+    with pytest.raises(UserError, match=r"images/1\.nii\.gz' \(and 1 more file\).* NIfTI"):
+        load(tmp_path)
+
+
+def test_a_second_channel_is_not_left_out_as_unlabelled(tmp_path):
+    write_set(tmp_path, [blocks(0)], images="images/{}_0000.png")
+    save(tmp_path / "images/0_0001.png", blocks(1))
+    with pytest.raises(UserError, match=r"0_0001.png' is a further channel.*image_suffix=_0001"):
+        load(tmp_path, ALL, "dataset.skip_unlabelled=true")
+    x, y = fetched(load(tmp_path, ALL, "dataset.image_suffix=_0001").train)
+    np.testing.assert_array_equal([x[0, ..., 0], y[0]], [blocks(1), blocks(0)])
+
+
+def test_a_deep_image_beside_its_mask(tmp_path):
+    write_set(tmp_path, [blocks(0)])
+    save(tmp_path / "images/0.png", 1064 + 30 * np.uint16(blocks(0)))
+    x, y = fetched(load(tmp_path, ALL).train)
+    np.testing.assert_array_equal(x[..., 0], y / 2)
+
+
+def test_a_large_mask_is_scanned_in_strips(tmp_path, monkeypatch):
+    """The only square of one colour lies across two strips, and the other colour in the last."""
+    mask = np.zeros((1000, 1000), np.uint8)
+    mask[9:11, :2], mask[-2:, -2:] = 1, 2
+    write_set(tmp_path, [mask], lambda mask: COLOURS[mask])
+    monkeypatch.setattr("gacli.data.images.decoding.STRIP_PIXELS", 10_000)
+    tracemalloc.start()
+    data = load(tmp_path, ALL, "dataset.image_size=8")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert data.info.classes == 3 and peak < 4 * mask.size  # less than the mask as int32
 
 
 def test_validation_and_new_data_keep_the_classes_of_training(tmp_path):
@@ -245,7 +316,7 @@ def test_a_tfds_set(tmp_path):
         assert data.info.class_names == tuple(names.split())
         np.testing.assert_array_equal(fetched(data.train)[1], [blocks(n) for n in range(3)])
         np.testing.assert_array_equal(fetched(data.validation)[0][0, ..., 0], blocks(0) * 60)
-    first = pets("dataset.label=grid", "dataset.train_split=train[:1]")
+    first = pets("dataset.label=grid", "dataset.train_split=train[:1]", ALL)
     np.testing.assert_array_equal(fetched(first.train)[1], [blocks(0)])
     with pytest.raises(UserError, match="'grid' of training example 1: it is 8 × 12, but"):
         pets("dataset.label=grid")

@@ -1,17 +1,27 @@
-"""The codec of images: one size and one number of channels for a whole run."""
+"""The codec of images: one size, one number of channels and one scale for a whole run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+import tensorflow as tf
 
 from gacli.config.schema.datasets.images import ImagesConfig
 from gacli.data import numpy_files
 from gacli.data.base import DataInfo
 from gacli.data.codec import Codec, NewInputs, Notify
-from gacli.data.images.decoding import FORMATS, MAX_PIXELS, Shape
-from gacli.data.images.files import is_image, read_image, walk
+from gacli.data.images.decoding import MAX_PIXELS, Shape, opened
+from gacli.data.images.files import (
+    FORMATS,
+    BadImage,
+    is_image,
+    read_file,
+    refuse_unread_formats,
+    walk,
+)
+from gacli.data.images.intensity import BYTES, Intensity
 from gacli.errors import UserError
 
 LARGEST_DEFAULT_SIDE = 224
@@ -35,10 +45,46 @@ class ImageCodec(Codec):
         shape = (height, width, config.channels or usual[2])
         return cls(DataInfo(kind="images", input_shape=shape, input_dtype="float32"))
 
+    def with_intensity(
+        self, found: np.ndarray, config: ImagesConfig, saved: DataInfo | None
+    ) -> Self:
+        """Add the run's scale, or else the one that these training images' records give."""
+        intensity = Intensity.of(saved).following(config) if saved else Intensity.fit(found, config)
+        return type(self)(intensity.saved_in(self.info))
+
+    @classmethod
+    def fit_files(cls, found: np.ndarray, config: ImagesConfig, saved: DataInfo | None) -> Self:
+        """Learn the shape and the scale from what `check_images` found of the training files."""
+        codec = cls.fit(typical_shape(found["shape"]), config, saved)
+        return codec.with_intensity(found["values"], config, saved)
+
+    @classmethod
+    def fit_columns(cls, found: Mapping[str, np.ndarray], config: ImagesConfig) -> dict[str, Self]:
+        """Give a table's image columns one shape, and each a scale of its own."""
+        shapes = np.concatenate([one["shape"] for one in found.values()])
+        shared = cls.fit(typical_shape(shapes), config, None)
+        deep = {name for name, one in found.items() if np.median(one["values"]["depth"]) != BYTES}
+        # A window for a column of scans is not meant for the photos beside them.
+        for_bytes = config
+        if deep and config.intensity != "dtype":
+            for_bytes = config.model_copy(update={"intensity": "auto"})
+        return {
+            name: shared.with_intensity(one["values"], config if name in deep else for_bytes, None)
+            for name, one in found.items()
+        }
+
+    @cached_property
+    def intensity(self) -> Intensity:
+        return Intensity.of(self.info)
+
     @property
     def shape(self) -> Shape:
         height, width, channels = (*self.info.input_shape, 1)[:3]
         return height, width, channels
+
+    def require_suitable(self, found: np.ndarray, paths: Sequence[str] | np.ndarray) -> None:
+        """Refuse a checked file that the run's scale does not suit, before training starts."""
+        self.intensity.require_suitable(found["values"], lambda index: f"'{paths[index]}'")
 
     @property
     def resizing_notice(self) -> str:
@@ -47,20 +93,58 @@ class ImageCodec(Codec):
 
     def describe(self) -> str:
         height, width, channels = self.shape
-        return f"{'grey' if channels == 1 else 'colour'} images of {height} × {width}"
+        images = f"{'grey' if channels == 1 else 'colour'} images of {height} × {width}"
+        return f"{images} ({scale})" if (scale := self.intensity.describe()) else images
 
     def encode(self, raw: Sequence[str]) -> np.ndarray:
-        """Decode the files at these paths to uint8."""
-        pixels = np.stack([read_image(path, self.shape) for path in raw])
-        return pixels.reshape(-1, *self.info.input_shape)
+        """Decode the files at these paths: to bytes, or to floats that are already scaled."""
+
+        def read(path: str) -> np.ndarray:
+            try:
+                return self._decode(read_file(path))
+            except BadImage as error:
+                raise UserError(f"Cannot use '{path}': {error}.") from error
+
+        return np.stack(list(map(read, raw))).reshape(-1, *self.info.input_shape)
+
+    def _decode(self, content: bytes) -> np.ndarray:
+        shape = self.shape
+        with opened(content, self.intensity.strict, 2 * max(shape[:2])) as image:
+            return self.intensity.encode(image.picture, shape)
 
     def read(self, path: Path, notify: Notify) -> NewInputs:
         if path.suffix.lower() in numpy_files.SUFFIXES:
-            return numpy_files.read_new_arrays(path, self.info, "uint8")
-        files = list(map(str, filter(is_image, walk(path)) if path.is_dir() else [path]))
+            stored = "uint8" if self.intensity.depth == BYTES else "float32"
+            rows = numpy_files.read_new_arrays(path, self.info, stored)
+            return rows._replace(read=lambda indices: self.intensity.scale(rows.read(indices)))
+        found = list(walk(path)) if path.is_dir() else [path]
+        refuse_unread_formats(found, self.intensity.strict)
+        files = list(map(str, filter(is_image, found) if path.is_dir() else found))
         if not files:
-            raise UserError(f"'{path}' holds no {', '.join(FORMATS)} files.")
+            raise UserError(f"'{path}' holds no {FORMATS} files.")
         return NewInputs(files, lambda indices: self.encode([files[i] for i in indices]))
+
+    def serve(self, inputs: Any) -> Any:
+        """Scale inside the export, so that a client need not know what training saw."""
+        if self.intensity.span is None:
+            return inputs
+        scaled = (inputs - self.intensity.offset) / self.intensity.span
+        return tf.clip_by_value(scaled, 0, 1) if self.intensity.rule == "window" else scaled
+
+    @property
+    def serving_range(self) -> tuple[float, float]:
+        """The values that an export's input usually lies between."""
+        return self.intensity.offset, self.intensity.offset + (self.intensity.span or 1)
+
+    @property
+    def serving_note(self) -> str:
+        """What an export's client must do to an image, as a sentence."""
+        if self.intensity.span is None:
+            return "Not inside: decoding images, resizing them and dividing them by 255."
+        return (
+            "Not inside: decoding images and resizing them. Give their own values as floats; "
+            f"inside, they are {self.intensity.describe()}."
+        )
 
 
 def typical_shape(shapes: np.ndarray) -> Shape:

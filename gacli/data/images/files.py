@@ -1,27 +1,86 @@
-"""Finding image files on disk, and reading them."""
+"""Finds image files on disk, and reads their bytes."""
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
-
-from gacli.data.images import decoding
 from gacli.errors import UserError
+from gacli.messages import counted
 
+FORMATS = "JPEG, PNG, BMP, WebP, GIF or TIFF"
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff"}
 SYSTEM_NAMES = {
     *("__macosx", "icon\r", "thumbs.db", "desktop.ini", "$recycle.bin"),
     *("system volume information", "lost+found", "@eadir", "__pycache__"),
 }
+# Files of these formats are examples too, so passing over them would lose data.
+_UNREAD = {
+    "NIfTI": ".nii",
+    "DICOM": ".dcm .dicom .ima",
+    "NRRD": ".nrrd .nhdr",
+    "MetaImage": ".mha .mhd",
+    "MRC": ".mrc",
+    "FITS": ".fits .fts",
+    "microscope": ".czi .nd2 .lif .lsm .svs .ndpi .mrxs",
+    "HEIF": ".heic .heif",
+    "AVIF": ".avif",
+    "JPEG 2000": ".jp2 .j2k .jpx",
+    "JPEG XL": ".jxl",
+    "Netpbm": ".ppm .pgm .pbm .pnm .pfm",
+    "OpenEXR": ".exr",
+    "TGA": ".tga",
+    "camera raw": ".dng .cr2 .cr3 .nef .arw .orf .raf .rw2",
+}
+_UNREAD_BY_SUFFIX = {suffix: name for name, every in _UNREAD.items() for suffix in every.split()}
 
 
-def read_image(path: str, shape: decoding.Shape) -> np.ndarray:
-    try:
-        return decoding.decode(read_file(path), shape)
-    except decoding.BadImage as error:
-        raise UserError(f"Cannot decode '{path}': {error}.") from error
+class BadImage(UserError):
+    """An image cannot be used. The message says why, and the caller adds which image it is."""
+
+
+class PartlyUsable(BadImage):
+    """An image is sound, but using it would lose something. `dataset.strict=false` accepts that."""
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def unread_format(path: Path) -> str | None:
+    """Return the name of the file's format, if it is an image format that gacli does not read."""
+    name = path.name.lower().removesuffix(".gz")
+    return _UNREAD_BY_SUFFIX.get(name[name.rfind(".") :])
+
+
+def refuse_unread_formats(files: Iterable[Path], strict: bool) -> None:
+    """Refuse images of other formats, except those beside a readable copy of the same name.
+
+    Without `strict`, they are refused only if there is no readable image at all.
+    """
+    images, others = [], []
+    for path in files:
+        if is_image(path):
+            images.append(path)
+        elif unread_format(path):
+            others.append(path)
+    if not others or (images and not strict):
+        return
+    copied = {_without_suffixes(path) for path in images}
+    if lost := [path for path in others if _without_suffixes(path) not in copied]:
+        more = f" (and {counted(len(lost) - 1, 'more file')})" if len(lost) > 1 else ""
+        raise UserError(
+            f"'{lost[0]}'{more}: gacli does not read {unread_format(lost[0])} images. Convert such "
+            "files to PNG or TIFF, which keep 16 bits"
+            + (", or move them away." if images else ". For volumes, use dataset=arrays.")
+        )
+
+
+def _without_suffixes(path: Path) -> Path:
+    """Give `a.dcm`, `a.nii.gz`, `a.png` and `a.dcm.png` the same name."""
+    while path.suffix.lower() in (*SUFFIXES, *_UNREAD_BY_SUFFIX, ".gz"):
+        path = path.with_suffix("")
+    return path
 
 
 def walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -31,12 +90,12 @@ def walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield from walk(entry, (*ancestors, real)) if entry.is_dir() else [entry]
 
 
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+def holds_images(path: Path) -> bool:
+    return path.is_dir() and any(map(is_image, walk(path)))
 
 
 def portable_name(path: Path) -> str:
-    """macOS stores accents apart from their letters. Order and labels must not depend on that."""
+    """Return the name in one Unicode form, since macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", path.name)
 
 
@@ -51,8 +110,8 @@ def visible_entries(folder: Path) -> list[Path]:
 def read_file(path: str) -> bytes:
     try:
         if not os.path.isfile(path):  # noqa: PTH113 (Path would intern every name that it sees)
-            raise decoding.BadImage("it is missing, or a broken link")
+            raise BadImage("it is missing, or a broken link")
         with open(path, "rb") as file:  # noqa: PTH123
             return file.read()
     except OSError as error:
-        raise decoding.BadImage(str(error.strerror)) from error
+        raise BadImage(str(error.strerror)) from error

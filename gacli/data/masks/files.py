@@ -3,14 +3,11 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from PIL import Image
 
 from gacli.data.base import DataInfo
-from gacli.data.images.decoding import BadImage
-from gacli.data.images.files import read_file
+from gacli.data.images.files import BadImage, read_file
 from gacli.data.masks.scan import ScannedMasks, scan_masks
-from gacli.data.masks.scheme import Scheme
-from gacli.data.masks.values import open_mask
+from gacli.data.masks.scheme import Scheme, opened_mask
 from gacli.data.splits import digest
 from gacli.errors import UserError
 
@@ -21,33 +18,31 @@ def survey_pairs(
     of_images: np.ndarray,
     of_masks: np.ndarray,
     announce: Callable[[str], None],
+    strict: bool = True,
 ) -> ScannedMasks:
     """Find what the masks hold. `of_images` and `of_masks` come from `check_images`."""
     _require_same_sizes(images, masks, of_images["shape"][:, :2], of_masks["shape"][:, :2])
     return scan_masks(
-        read=lambda index: _open(masks[index]),
+        open_mask=lambda index: opened_mask(read_file(masks[index]), strict),
         place=lambda index: f"'{masks[index]}'",
         count=len(masks),
-        fingerprint=digest(of_masks["content"]),
+        fingerprint=digest(of_masks["content"], str(strict)),
         announce=announce,
     )
 
 
 def read_masks(paths: Sequence[str], info: DataInfo) -> np.ndarray:
-    """The class of each pixel, at the run's size."""
+    """Return the class of each pixel at the run's size, for masks that have been surveyed."""
     scheme = Scheme.of(info)
 
     def read(path: str) -> np.ndarray:
         try:
-            return scheme.read(_open(path), info.input_shape[:2])
+            with opened_mask(read_file(path), strict=False) as mask:
+                return scheme.read(mask, info.input_shape[:2])
         except BadImage as error:
             raise UserError(f"Cannot use '{path}': {error}.") from error
 
     return np.stack(list(map(read, paths)))
-
-
-def _open(path: str) -> Image.Image:
-    return open_mask(read_file(path))
 
 
 def _require_same_sizes(

@@ -5,23 +5,32 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from gacli.config.schema.datasets.images import ImageMasksConfig
 from gacli.data.holdout import TRAIN_NAMES, VALIDATION_NAMES
-from gacli.data.images.files import SUFFIXES, is_image, visible_entries, walk
+from gacli.data.images.files import (
+    SUFFIXES,
+    holds_images,
+    is_image,
+    refuse_unread_formats,
+    visible_entries,
+    walk,
+)
 from gacli.data.labels import listed
 from gacli.errors import UserError
 
 # Without case or punctuation.
 USUAL_NAMES = {
-    "images": "images image imgs img jpegimages leftimg8bit imgdir inputs photos frames",
+    "images": "images image imgs img jpegimages leftimg8bit imgdir inputs photos frames imagestr",
     "masks": "masks mask labels label annotations annotation annot ann anndir gt gtfine "
-    "groundtruth segmentations segmentation segmentationclass seg trimaps targets",
+    "groundtruth segmentations segmentation segmentationclass seg trimaps targets labelstr",
 }
 _MARKS = "masks?|labels?|gt|seg|segmentation|annotation|images?|img"
 _PREFIX = re.compile(rf"^({_MARKS})[-_. ]?")
 _SUFFIX = re.compile(rf"[-_. ]?({_MARKS})$|[-_](l|sat|leftimg8bit|gtfine_[a-z]+)$")
+# nnU-Net keeps each channel of an image in a file of its own: case_0000.png, case_0001.png.
+_CHANNEL = re.compile(r"(.+)_(00\d\d)")
 
 
 class Folders(NamedTuple):
@@ -36,13 +45,13 @@ class _Folder(NamedTuple):
 
 
 def find_splits(config: ImageMasksConfig, notices: list[str]) -> list[Folders]:
-    """The folders of the training split and, if there is one, of the validation split."""
+    """Return the folders of the training split and, if there is one, of the validation split."""
     root = _Folder(config.path, None, None)
     found = [root, *_search(root, {"images": config.images, "masks": config.masks})]
 
     def only(split: str | None, role: str | None) -> Path | None:
         paths = [one.path for one in found if (one.split, one.role) == (split, role)]
-        paths = [path for path in dict.fromkeys(paths) if any(map(is_image, walk(path)))]
+        paths = [path for path in dict.fromkeys(paths) if holds_images(path)]
         if len(paths) > 1:
             raise UserError(
                 f"Both '{paths[0]}' and '{paths[1]}' may hold the {role or 'images'}. Name one in "
@@ -56,7 +65,7 @@ def find_splits(config: ImageMasksConfig, notices: list[str]) -> list[Folders]:
         if config.mask_suffix and not config.masks:
             masks = masks or images
         if images and not masks and split and split != "test":
-            raise UserError(f"'{images}' has no masks. {_how_to_arrange(config.path)}")
+            _refuse_layout(f"'{images}' has no masks.", config.path)
         return Folders(images, masks) if images and masks else None
 
     train, validation = (
@@ -65,7 +74,7 @@ def find_splits(config: ImageMasksConfig, notices: list[str]) -> list[Folders]:
     if not train and (top := pair(None)):
         train = None if validation and top.images in validation.images.parents else top
     if not (splits := [folders for folders in (train, validation) if folders]):
-        raise UserError(f"Cannot find the images and their masks. {_how_to_arrange(config.path)}")
+        _refuse_layout("Cannot find the images and their masks.", config.path)
     used = {one.split for one in found for split in splits if one.path == split.images}
     unused = {one.split: one.path for one in found if one.split not in (None, *used)}
     notices += [f"The folder '{path}' is not used." for path in unused.values()]
@@ -73,7 +82,7 @@ def find_splits(config: ImageMasksConfig, notices: list[str]) -> list[Folders]:
 
 
 def _search(parent: _Folder, chosen: dict[str, str | None]) -> Iterator[_Folder]:
-    """The folders below `parent` whose names give a split, a role or both, in either order."""
+    """Yield the folders below `parent` whose names give a split, a role or both, in any order."""
     roles = {
         name: role
         for role, names in USUAL_NAMES.items()
@@ -113,49 +122,43 @@ def _plain(name: str) -> str:
     return re.sub(r"[-_. ]", "", name.casefold()) or name
 
 
-def _how_to_arrange(root: Path) -> str:
+def _refuse_layout(problem: str, root: Path) -> NoReturn:
+    refuse_unread_formats(walk(root), strict=True)  # The folders may be right, and the files not.
     names = listed([entry.name for entry in visible_entries(root) if entry.is_dir()])
     has = f"has the folders {names}" if names else "has no folders"
-    return (
-        f"'{root}' {has}. Arrange the files as images/1.jpg and masks/1.png, or name the two "
-        "folders in dataset.images and dataset.masks."
+    raise UserError(
+        f"{problem} '{root}' {has}. Arrange the files as images/1.jpg and masks/1.png, or name the "
+        "two folders in dataset.images and dataset.masks."
     )
 
 
 def match_files(
     folders: Folders, config: ImageMasksConfig, notices: list[str]
 ) -> tuple[list[str], list[str]]:
-    """The paths of the images, in order, and of their masks."""
-    suffix = _folded(config.mask_suffix or "")
-    every_image, every_mask = (list(filter(is_image, walk(folder))) for folder in folders)
-    masks = {
-        path: name.removesuffix(suffix)
-        for path in every_mask
-        if (name := _name(path, folders.masks)).endswith(suffix)
-    }
-    if not masks:
-        raise UserError(
-            f"No name in '{folders.masks}' ends in '{config.mask_suffix}' before its extension. "
-            "Check dataset.mask_suffix."
-        )
+    """Return the paths of the images, in order, and those of their masks."""
+    every_image, every_mask = (_list_images(folder, config.strict) for folder in folders)
+    masks = _names(every_mask, folders.masks, config.mask_suffix, "mask_suffix")
     # One folder may lie inside the other, or be the same.
     not_images = set(masks if folders.images == folders.masks else every_mask)
-    images = {path: _name(path, folders.images) for path in every_image if path not in not_images}
+    candidates = [path for path in every_image if path not in not_images]
+    images = _names(candidates, folders.images, config.image_suffix, "image_suffix")
 
     matched: dict[Path, Path] = {}
-    for key in (str, _without_marks):  # Equal names first: a mark may be part of a name.
-        by_key = [_grouped(names, key) for names in (images, masks)]
+    # Equal names go first, since a mark or a number may be part of a name.
+    for keys in ((str, str), (_without_marks, _without_marks), (_without_first_channel, str)):
+        by_key = [_grouped(names, key) for names, key in zip((images, masks), keys, strict=True)]
         for name in sorted(by_key[0].keys() & by_key[1].keys()):
             image, mask = (_single(paths[name]) for paths in by_key)
             matched[image] = mask
             del images[image], masks[mask]
+    _refuse_further_channels(images, {_name(path, folders.masks) for path in matched.values()})
 
     if images and not (config.skip_unlabelled and matched):
         remedy = "Add the masks, or set dataset.skip_unlabelled=true to leave such images out."
         if masks:
             remedy = (
                 f"'{next(iter(masks))}' has no image either. Give each pair the same name, or "
-                "give what ends every mask's name in dataset.mask_suffix."
+                "give what ends the names in dataset.image_suffix or dataset.mask_suffix."
             )
         raise UserError(f"No mask in '{folders.masks}' matches {_some(images)}. {remedy}")
     if masks:
@@ -169,8 +172,45 @@ def match_files(
     return [str(path) for path in ordered], [str(matched[path]) for path in ordered]
 
 
+def _list_images(folder: Path, strict: bool) -> list[Path]:
+    files = list(walk(folder))
+    refuse_unread_formats(files, strict)
+    return list(filter(is_image, files))
+
+
+def _names(paths: Sequence[Path], folder: Path, suffix: str | None, key: str) -> dict[Path, str]:
+    """Return the files whose names end in the suffix, each with its name without it."""
+    ending = _folded(suffix or "")
+    names = {
+        path: name.removesuffix(ending)
+        for path in paths
+        if (name := _name(path, folder)).endswith(ending)
+    }
+    if suffix and not names:
+        raise UserError(
+            f"No name in '{folder}' ends in '{suffix}' before its extension. Check dataset.{key}."
+        )
+    return names
+
+
+def _without_first_channel(name: str) -> str:
+    return name.removesuffix("_0000")
+
+
+def _refuse_further_channels(unmatched: dict[Path, str], mask_names: set[str]) -> None:
+    """Refuse a second channel's file, which would otherwise pass for an image without a mask."""
+    for path, name in unmatched.items():
+        found = _CHANNEL.fullmatch(name)
+        if found and found[1] in mask_names:
+            raise UserError(
+                f"'{path}' is a further channel of one image, and gacli reads an image from one "
+                "file. Join up to three channels into an RGB file, use dataset=arrays, or choose "
+                f"one channel, as with dataset.image_suffix=_{found[2]}."
+            )
+
+
 def _name(path: Path, folder: Path) -> str:
-    """The path below the folder, without case or extensions: a mask may be called a.jpg.png."""
+    """Return the path below the folder, without case or extensions, as in a.jpg.png."""
     name = path.relative_to(folder).with_suffix("")
     return _folded(str(name.with_suffix("") if name.suffix.lower() in SUFFIXES else name))
 

@@ -1,8 +1,8 @@
-"""Which values a set of masks holds. It is cached, so that a restart need not read them again."""
+"""Finds which values a set of masks holds, and caches that so that a restart need not."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -11,8 +11,9 @@ from PIL import Image
 from pydantic import BaseModel
 
 from gacli.data.images.checks import cache_file, write_cache
-from gacli.data.images.decoding import THREADS, BadImage
-from gacli.data.masks.values import WHITE, palette_values, values_of
+from gacli.data.images.decoding import THREADS, strips
+from gacli.data.images.files import BadImage
+from gacli.data.masks.scheme import PLAIN_MODES, WHITE, palette_values, values_of
 from gacli.errors import UserError
 
 MAX_VALUES = 4096
@@ -21,7 +22,7 @@ TOO_MANY_VALUES = (
     "are the masks, and give each class one value"
 )
 # Part of the cache's key. Raise it when a scan would find something else.
-VERSION = 1
+VERSION = 2
 
 
 class FoundValues(BaseModel):
@@ -48,7 +49,7 @@ class _Seen(NamedTuple):
 class MaskContents(BaseModel):
     by_index: FoundValues = FoundValues()
     by_colour: FoundValues = FoundValues()
-    """The same, but with a palette mask's colours in place of its indices."""
+    """The values, with a palette mask's colours in place of its indices."""
     modes: set[str] = set()
     palette: dict[int, int] = {}
     """The colour of each index that is used."""
@@ -56,7 +57,7 @@ class MaskContents(BaseModel):
 
     @classmethod
     def of_numbers(cls, numbers: Iterable[int]) -> Self:
-        """For arrays, which are exact."""
+        """Describe arrays of class numbers, which have no blends."""
         first_mask = dict.fromkeys(numbers, 0)
         found = FoundValues(first_mask=first_mask, solid=set(first_mask), has_1_beside_255=True)
         return cls(by_index=found, by_colour=found)
@@ -66,10 +67,10 @@ class MaskContents(BaseModel):
         self.modes.add(mode)
         self.by_index.add(index, values, solid)
         if palette:
-            for place in values:
-                colour = self.palette.setdefault(place, palette[place])
-                self.palettes_agree &= colour == palette[place]
-            values, solid = ([palette[place] for place in places] for places in (values, solid))
+            for entry in values:
+                colour = self.palette.setdefault(entry, palette[entry])
+                self.palettes_agree &= colour == palette[entry]
+            values, solid = ([palette[entry] for entry in some] for some in (values, solid))
         self.by_colour.add(index, values, solid)
 
 
@@ -81,20 +82,21 @@ class ScannedMasks:
 
 
 def scan_masks(
-    read: Callable[[int], Image.Image],
+    open_mask: Callable[[int], AbstractContextManager[Image.Image]],
     place: Callable[[int], str],
     count: int,
     fingerprint: str,
     announce: Callable[[str], None],
 ) -> ScannedMasks:
-    """`fingerprint` changes with the masks' content or order."""
+    """Read every mask, unless the cache has the `fingerprint` of their content and order."""
     cache = cache_file("masks", f"{VERSION} {fingerprint}", ".json")
     with suppress(OSError, ValueError):
         return ScannedMasks(MaskContents.model_validate_json(cache.read_bytes()), place)
 
     def look_at(index: int) -> _Seen:
         try:
-            return _look_at(read(index))
+            with open_mask(index) as mask:
+                return _look_at(mask)
         except BadImage as error:
             raise UserError(f"Cannot use {place(index)}: {error}.") from error
 
@@ -112,13 +114,28 @@ def scan_masks(
 
 
 def _look_at(mask: Image.Image) -> _Seen:
-    values = values_of(mask)
-    as_on_left = values[:, 1:] == values[:, :-1]
-    squares = as_on_left[1:] & as_on_left[:-1] & (values[1:, 1:] == values[:-1, 1:])
-    # Only the start of each run is sorted, which in a mask is a small part of the pixels.
-    present = np.union1d(values[:, 0], values[:, 1:][~as_on_left])
-    solid = np.unique(values[1:, 1:][squares & np.diff(squares, axis=1, prepend=False)])
-    if len(present) > MAX_VALUES:
-        raise BadImage(f"it has {TOO_MANY_VALUES}")
+    present, solid = set(), set()
+    has_clear = has_black = False
+    for top, bottom in strips(mask.height, mask.width):
+        # With the row above, so that a square across two strips is seen.
+        strip = mask.crop((0, max(top - 1, 0), mask.width, bottom))
+        values = values_of(strip)
+        as_on_left = values[:, 1:] == values[:, :-1]
+        squares = as_on_left[1:] & as_on_left[:-1] & (values[1:, 1:] == values[:-1, 1:])
+        # Only the start of each run is sorted, which in a mask is a small part of the pixels.
+        present.update(np.union1d(values[:, 0], values[:, 1:][~as_on_left]).tolist())
+        starts = squares & np.diff(squares, axis=1, prepend=False)
+        solid.update(np.unique(values[1:, 1:][starts]).tolist())
+        if len(present) > MAX_VALUES:
+            raise BadImage(f"it has {TOO_MANY_VALUES}")
+        if mask.mode not in PLAIN_MODES and mask.has_transparency_data:
+            is_clear = np.asarray(strip.convert("RGBA").getchannel("A")) == 0
+            has_clear |= bool(is_clear.any())
+            has_black |= not values[~is_clear].all()
+    if has_clear and has_black:
+        raise BadImage(
+            "it has both black and transparent pixels, and each would read as 0. Save it on a "
+            "background of another colour"
+        )
     palette = palette_values(mask).tolist() if mask.mode == "P" else None
-    return _Seen(mask.mode, present.tolist(), solid.tolist(), palette)
+    return _Seen(mask.mode, sorted(present), sorted(solid), palette)

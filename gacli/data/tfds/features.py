@@ -1,7 +1,7 @@
 """Choose a tfds set's input and label features, and decode them from records."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,7 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 from google.protobuf.message import DecodeError
 
-from gacli.data.images import decoding
-from gacli.data.targets import TargetCodec
+from gacli.config.schema.datasets.images import TfdsConfig
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
 
@@ -73,66 +72,62 @@ class Feature:
             rows = [getattr(values, kind).value[:] for values in stored]
         return np.array(rows, self.connector.np_dtype).reshape(-1, *self.connector.shape)
 
-    def pixels(self, records: list[Record], shape: Sequence[int], in_bulk: bool) -> np.ndarray:
-        if self.is_encoded_image and in_bulk:
-            return decoding.decode_in_bulk(self.strings(records), shape)
-        if self.is_encoded_image:
-            return np.stack([decoding.decode(raw, shape) for raw in self.strings(records)])
-        pixels = self.numbers(records)
-        if pixels.shape[1:] == tuple(shape):
-            return pixels
-        return np.stack([decoding.resize(image, shape) for image in pixels])
 
+class Features:
+    """A set's features by name. Each `choose` method picks those that one kind of task needs."""
 
-def choose_features(
-    builder: Any, input_name: str | None, label_name: str | None, targets: TargetCodec
-) -> tuple[Feature, Feature | None]:
-    """Return the input and, if the task has one, the label."""
-    features = {feature.name: feature for feature in _flatten(builder.info.features)}
-    default_input, default_label, *_ = builder.info.supervised_keys or (None, None)
+    def __init__(self, builder: Any, config: TfdsConfig, task: str) -> None:
+        self._set_name, self._config, self._task = builder.name, config, task
+        self._by_name = {feature.name: feature for feature in _flatten(builder.info.features)}
+        self._default_input, self._default_label, *_ = builder.info.supervised_keys or (None, None)
 
-    def find(key: str, name: Any) -> Feature:
-        if isinstance(name, str) and name in features:
-            return features[name]
+    def choose_text(self) -> Feature:
+        inputs = self._find("input", self._config.input or self._default_input)
+        if not inputs.is_text:
+            raise UserError(f"task={self._task} needs text, and '{inputs.name}' is not text.")
+        if self._config.label:
+            raise UserError(f"task={self._task} predicts the text itself; drop dataset.label.")
+        return inputs
+
+    def choose_image_and_mask(self) -> tuple[Feature, Feature]:
+        # Many sets with masks have no supervised keys.
+        usual = self._default_input or ("image" if "image" in self._by_name else None)
+        inputs = self._find("input", self._config.input or usual)
+        if not inputs.is_image:
+            raise UserError(f"task={self._task} needs images, and '{inputs.name}' is not one.")
+        masks = [name for name, one in self._by_name.items() if one.is_mask and one is not inputs]
+        mask = _choose_mask(self._set_name, masks, self._config.label, self._default_label)
+        return inputs, self._by_name[mask]
+
+    def choose_input_and_label(self) -> tuple[Feature, Feature]:
+        inputs = self._find("input", self._config.input or self._default_input)
+        if not (inputs.is_text or inputs.is_image or inputs.is_numeric):
+            raise UserError(
+                f"The feature '{inputs.name}' is not an image, a text or numbers of a fixed shape. "
+                f"Set dataset.input to one of: {', '.join(self._by_name)}."
+            )
+        label = self._find("label", self._config.label or self._default_label)
+        if not label.is_numeric:
+            hint = " For masks, set task=segmentation." if label.is_mask else ""
+            raise UserError(
+                f"The feature '{label.name}' is not a class label or numbers of a fixed shape. "
+                f"Set dataset.label to one of: {', '.join(self._by_name)}.{hint}"
+            )
+        return inputs, label
+
+    def _find(self, key: str, name: Any) -> Feature:
+        if isinstance(name, str) and name in self._by_name:
+            return self._by_name[name]
         problem = f"has no single supervised {key}."
         if isinstance(name, str):
-            problem = f"has no feature '{name}'.{did_you_mean(name, features)}"
+            problem = f"has no feature '{name}'.{did_you_mean(name, self._by_name)}"
         raise UserError(
-            f"{builder.name} {problem} Set dataset.{key} to one of: {', '.join(features)}."
+            f"{self._set_name} {problem} Set dataset.{key} to one of: {', '.join(self._by_name)}."
         )
-
-    if targets.has_masks:  # Many sets with masks have no supervised keys.
-        default_input = default_input or ("image" if "image" in features else None)
-    inputs = find("input", input_name or default_input)
-    if not targets.has_labels:
-        if not inputs.is_text:
-            raise UserError(f"task={targets.task} needs text, and '{inputs.name}' is not text.")
-        if label_name:
-            raise UserError(f"task={targets.task} predicts the text itself; drop dataset.label.")
-        return inputs, None
-    if targets.has_masks:
-        if not inputs.is_image:
-            raise UserError(f"task={targets.task} needs images, and '{inputs.name}' is not one.")
-        masks = [name for name, one in features.items() if one.is_mask and name != inputs.name]
-        return inputs, find("label", _choose_mask(builder.name, masks, label_name, default_label))
-    if not (inputs.is_text or inputs.is_image or inputs.is_numeric):
-        raise UserError(
-            f"The feature '{inputs.name}' is not an image, a text or numbers of a fixed shape. "
-            f"Set dataset.input to one of: {', '.join(features)}."
-        )
-    label = find("label", label_name or default_label)
-    if not label.is_numeric:
-        raise UserError(
-            f"The feature '{label.name}' is not a class label or numbers of a fixed shape. "
-            f"Set dataset.label to one of: {', '.join(features)}."
-            + " For masks, set task=segmentation."
-            * label.is_mask
-        )
-    return inputs, label
 
 
 def _choose_mask(set_name: str, masks: list[str], given: str | None, supervised: Any) -> str:
-    """A set's supervised label is often the image's class, and its mask a further feature."""
+    """Choose the mask feature. A set's supervised label is often the image's class instead."""
     if (given or supervised) in masks:
         return given or supervised
     likely = [name for name in masks if re.search("mask|segment|annotation|label", name)] or masks

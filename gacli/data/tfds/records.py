@@ -13,7 +13,7 @@ import tensorflow_datasets as tfds
 
 from gacli.data.holdout import Part, whole
 from gacli.data.splits import chunks, digest
-from gacli.data.tfds.features import parse
+from gacli.data.tfds.features import Record, parse
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
 
@@ -56,6 +56,11 @@ def overlap(ranges: list[Any], others: list[Any]) -> bool:
     )
 
 
+def sample(part: Part[ReadRecords]) -> list[Record]:
+    """Return up to 200 records, evenly spaced."""
+    return parse(part.store(part.indices[:: 1 + len(part.indices) // 200]))
+
+
 def open_records(builder: Any, split: str, ranges: list[Any]) -> Part[ReadRecords]:
     try:
         if builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
@@ -69,7 +74,7 @@ def open_records(builder: Any, split: str, ranges: list[Any]) -> Part[ReadRecord
 
 
 def _open_tfrecords(ranges: list[Any]) -> Part[ReadRecords]:
-    """TFRecord files have no index, so hop from header to header and make one."""
+    """Index TFRecord files, which have no index of their own, by hopping from header to header."""
     indexed = [_index(Path(run.filename), run.skip, run.take) for run in ranges]
     offsets, lengths = np.concatenate(indexed).T
     files = np.repeat(np.arange(len(ranges), dtype=np.int32), [run.take for run in ranges])
@@ -107,7 +112,7 @@ def _index(path: Path, skip: int, take: int) -> np.ndarray:
 
 
 def _open_data_source(builder: Any, split: str) -> Part[ReadRecords]:
-    """ArrayRecord and Parquet files have an index of their own."""
+    """Open ArrayRecord or Parquet files, which have an index of their own."""
     source = builder.as_data_source(
         split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES
     )
@@ -119,12 +124,12 @@ def _open_data_source(builder: Any, split: str) -> Part[ReadRecords]:
             return list(source.__getitems__(indices.tolist()))
 
     size = len(source)
-    sample = np.arange(0, size, math.ceil(size / _FINGERPRINT_RECORDS_OF_UNKNOWN_LENGTH))
-    return whole(read, size, digest(str(size), _digest_features(read, sample)))
+    indices = np.arange(0, size, math.ceil(size / _FINGERPRINT_RECORDS_OF_UNKNOWN_LENGTH))
+    return whole(read, size, digest(str(size), _digest_features(read, indices)))
 
 
 def _digest_features(read: ReadRecords, indices: np.ndarray) -> bytes:
-    """Protobuf writes features in any order, so two preparations of a set differ in their bytes."""
+    """Hash each record's features by name, since protobuf writes them in any order."""
     hasher = hashlib.sha256()
     for chunk in chunks(indices):
         for record in parse(read(chunk)):

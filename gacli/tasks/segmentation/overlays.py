@@ -8,8 +8,7 @@ import tensorflow as tf
 from PIL import Image
 
 from gacli.data.base import Data
-from gacli.data.masks.scheme import Scheme
-from gacli.data.masks.values import COLOUR, to_colours
+from gacli.data.masks.scheme import COLOUR, Scheme, to_colours
 from gacli.models.spec import Problem
 from gacli.runs.overlays import Overlays
 from gacli.tasks.head import Head

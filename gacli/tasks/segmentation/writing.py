@@ -10,7 +10,8 @@ from PIL import Image, PngImagePlugin
 
 from gacli.data import numpy_files
 from gacli.data.base import DataInfo
-from gacli.data.images import decoding
+from gacli.data.images.checks import inspect
+from gacli.data.images.decoding import strips
 from gacli.data.images.files import read_file
 from gacli.data.masks.scheme import Scheme
 from gacli.errors import UserError
@@ -27,34 +28,41 @@ def write_masks(
     output: Path,
     info: DataInfo,
 ) -> int:
-    """`names` are the paths of images or, if `source` is an array file, the numbers of rows."""
+    """Write a mask for each name: an image's path or, if `source` is an array file, a row."""
     are_rows = source.suffix.lower() in numpy_files.SUFFIXES
     paths = _destinations(names, source, output)
     scheme, note = Scheme.of(info), PngImagePlugin.PngInfo()
     note.add_text("Software", SOFTWARE)
     for name, path, scores in zip(names, paths, probabilities, strict=True):
-        height, width = scores.shape[:2] if are_rows else decoding.inspect(read_file(name))[:2]
+        height, width = (
+            scores.shape[:2] if are_rows else inspect(read_file(name), strict=False)[0][:2]
+        )
         with creating(path) as scratch:
             scheme.draw(likeliest_classes(scores, height, width)).save(scratch, "PNG", pnginfo=note)
     return len(paths)
 
 
 def likeliest_classes(probabilities: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Resizing the probabilities, and not the classes, gives edges without steps.
+    """Resize the probabilities, which gives edges without steps, and pick each pixel's class.
 
-    It takes one class at a time, and only those that win somewhere, to bound time and memory.
+    To bound time and memory, it takes a strip at a time, and only the classes that win somewhere.
     """
-    classes, best = np.zeros((height, width), np.uint16), np.zeros((height, width), np.float32)
-    for index in np.unique(probabilities.argmax(axis=-1)):
-        plane = Image.fromarray(probabilities[..., index])
-        scores = np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR))
-        classes[scores > best] = index
-        np.maximum(best, scores, out=best)
+    classes = np.zeros((height, width), np.min_scalar_type(probabilities.shape[-1]))
+    winners = np.unique(probabilities.argmax(axis=-1))
+    planes = {index: Image.fromarray(probabilities[..., index]) for index in winners}
+    scale = len(probabilities) / height
+    for top, bottom in strips(height, width):
+        best = np.zeros((bottom - top, width), np.float32)
+        box = (0, top * scale, probabilities.shape[1], min(bottom * scale, len(probabilities)))
+        for index, plane in planes.items():
+            scores = np.asarray(plane.resize(best.shape[::-1], Image.Resampling.BILINEAR, box))
+            classes[top:bottom][scores > best] = index
+            np.maximum(best, scores, out=best)
     return classes
 
 
 def _destinations(names: Sequence[str], source: Path, output: Path) -> list[Path]:
-    """A path for each input's mask. All are checked before any is written."""
+    """Return a path for each input's mask. All are checked before any is written."""
     if output.suffix.lower() == ".png":
         if len(names) > 1:
             raise UserError(f"There are {len(names):,} inputs, so name a folder with --output.")

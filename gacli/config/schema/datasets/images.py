@@ -1,10 +1,8 @@
 """Datasets of image files, and those of tfds."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import (
-    model_validator,
-)
+from pydantic import field_validator, model_validator
 
 from gacli.config.schema.datasets.base import Cache, DatasetConfig, Location, Name, require_path
 from gacli.config.schema.section import Pixels, Size
@@ -16,8 +14,22 @@ class ImagesConfig(DatasetConfig):
     """The side, or `[height,width]`, that images are resized to. By default it follows the data."""
     channels: Recipe[Literal[1, 3] | None] = None
     """1 for grey, 3 for colour. By default it follows the data."""
+    intensity: Recipe[Literal["auto", "zscore", "dtype"] | tuple[float, float]] = "auto"
+    """How values are scaled. `auto` divides 8 bits by 255, and maps the training range of deeper
+    images to [0, 1]. `[low,high]` clips to that range, `zscore` uses training's mean and deviation,
+    and `dtype` reduces each file to 8 bits by its type's range."""
+    strict: Recipe[bool] = True
+    """Refuse stacks, animations, extra bands, lossy masks and images of unread formats. `false`
+    takes the first frame and bands, accepts such masks, and passes over those formats."""
     cache: Layout[Cache] = "auto"
     """Hold decoded examples in memory, or stream them from disk. `auto` holds up to 160 MB."""
+
+    @field_validator("intensity")
+    @classmethod
+    def _require_a_range(cls, given: Any) -> Any:
+        if isinstance(given, tuple) and given[0] >= given[1]:
+            raise ValueError("Give the lower value first, as in [-160,240].")
+        return given
 
 
 class ImageFolderConfig(ImagesConfig):
@@ -41,6 +53,9 @@ class ImageMasksConfig(ImagesConfig):
     """The folder of images, below `dataset.path` or each split, if its name is not a usual one."""
     masks: Recipe[Name | None] = None
     """The folder of masks, likewise."""
+    image_suffix: Recipe[Name | None] = None
+    """What ends an image's name before its extension, and not its mask's. Other files are then
+    not images."""
     mask_suffix: Recipe[Name | None] = None
     """What ends a mask's name before its extension. Other files are then not masks."""
     skip_unlabelled: Recipe[bool] = False
