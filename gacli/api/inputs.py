@@ -7,6 +7,7 @@ so that `resume=auto` tells one call's inputs from another's.
 import hashlib
 import inspect
 import json
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,19 +19,22 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 import numpy as np
 
-from gacli.config.saved import PYTHON_INPUTS
 from gacli.config.schema import Config
 from gacli.errors import UserError
+from gacli.runs.config_file import PYTHON_INPUTS
 from gacli.runs.events import Notice
 from gacli.runs.files import replacing, writing
 from gacli.runs.folder import RunFolder
+from gacli.runs.trust import remember, risk_in_file, untrusted
 
 if TYPE_CHECKING:
     import keras
 
+SPLITS = ("train", "validation", "test")
 DATA_FORMS = (
-    'Give arrays as (x, y), as (x, y, weights) or as {"train": (x, y), "validation": (x, y)}, or '
-    "a gacli.data.Data. For anything else, write a function and name it in dataset._target_."
+    "Give (x, y), (x, y, weights), a tf.data.Dataset or a keras.utils.PyDataset, a dict of those "
+    "under 'train', 'validation' and 'test', or a gacli.data.Data. For anything else, write a "
+    "function and name it in dataset._target_."
 )
 
 
@@ -103,9 +107,9 @@ def _own_code(layers: Sequence["keras.Layer"]) -> dict[str, Any]:
     return found
 
 
-def add_data(inputs: Inputs, data: Any) -> None:
-    if isinstance(data, tuple | list | Mapping):
-        data = _named_splits(data)
+def add_data(inputs: Inputs, data: Any, model: "keras.Model | None" = None) -> None:
+    if isinstance(data, tuple | list | Mapping) or _is_stream(data):
+        data = _named_splits(data, model)
         if arrays := _plain_arrays(data):
             name = f"data-{_digest(_leaves(arrays))}.npz"
             inputs.arguments.append("dataset=arrays")
@@ -122,18 +126,44 @@ def add_data(inputs: Inputs, data: Any) -> None:
     inputs.add_file("dataset.path", f"data-{content}.pkl", partial(_pickle, "data", data))
 
 
-def _named_splits(data: Any) -> dict[str, Any]:
+def _named_splits(data: Any, model: "keras.Model | None") -> dict[str, Any]:
     if not isinstance(data, Mapping):
-        is_pair = [type(split) for split in data] == [tuple, tuple]  # As in `keras.datasets`.
-        data = dict(zip(("train", "validation"), data, strict=True)) if is_pair else {"train": data}
+        is_pair = isinstance(data, tuple | list) and len(data) == 2  # As in `keras.datasets`.
+        is_pair = is_pair and all(type(split) is tuple or _is_stream(split) for split in data)
+        data = dict(zip(SPLITS, data, strict=False)) if is_pair else {"train": data}
     if "train" not in data:
         raise UserError(f"data has no key 'train'. {DATA_FORMS}")
     splits = {name: value for name, value in data.items() if value is not None or name == "train"}
-    for name in splits.keys() & {"train", "validation", "test"}:
-        if not isinstance(splits[name], tuple | list) or len(splits[name]) not in (2, 3):
+    for name in [name for name in SPLITS if name in splits]:
+        if _is_stream(splits[name]):
+            splits[name] = _read_stream(splits[name], name, model)
+        elif isinstance(splits[name], tuple | list) and len(splits[name]) in (2, 3):
+            splits[name] = _as_split(splits[name], name)
+        else:
             raise UserError(f"The {name} data is not (x, y) or (x, y, weights). {DATA_FORMS}")
-        splits[name] = _as_split(splits[name], name)
     return splits
+
+
+def _is_stream(split: Any) -> bool:
+    """Whether it is a `tf.data.Dataset` or a `PyDataset`. Asking does not import TensorFlow."""
+    if "tensorflow" not in sys.modules:
+        return False
+    from gacli.data.python_splits import is_stream
+
+    return is_stream(split)
+
+
+def _read_stream(split: Any, name: str, model: "keras.Model | None") -> tuple[Any, ...]:
+    """A pipeline cannot be pickled, so the run keeps its examples."""
+    from gacli.data.python_splits import gives_batches, read_through
+
+    shapes = [tuple(one.shape) for one in getattr(model, "inputs", None) or ()]
+    # In doubt it gives batches, as `fit` requires.
+    batched = gives_batches(split, shapes[0] if len(shapes) == 1 else None) is not False
+    try:
+        return read_through(split, name, batched)
+    except UserError as error:
+        raise UserError(f"data: {error}") from error
 
 
 def _as_split(parts: Sequence[Any], name: str) -> tuple[Any, ...]:
@@ -142,6 +172,7 @@ def _as_split(parts: Sequence[Any], name: str) -> tuple[Any, ...]:
     def holds_arrays(part: Any) -> bool:
         return isinstance(part, list) and all(getattr(item, "ndim", 0) for item in part)
 
+    parts = parts[:2] if parts[-1] is None else parts
     nested = _as_arrays(tuple(tuple(part) if holds_arrays(part) else part for part in parts), name)
     lengths = {leaf.shape[:1] for leaf in _leaves(nested) if isinstance(leaf, np.ndarray)}
     return nested if len(lengths) == 1 else _as_arrays(tuple(parts), name)
@@ -224,21 +255,31 @@ def match_earlier_inputs(inputs: Inputs, config: Config, folder: RunFolder) -> C
 
 @contextmanager
 def stored(files: Mapping[str, Callable[[Path], Any]], folder: RunFolder) -> Iterator[None]:
-    """Write the files that `folder` lacks, and remove them again if no run comes to use them."""
+    """Write the files that `folder` lacks, and remove them again if no run comes to use them.
+
+    A file that can run code is written again unless this user is known to have written it.
+    """
     store, written = folder.path / PYTHON_INPUTS, []
+    has_code = any(name.startswith("code-") for name in files)
     try:
         with writing(folder.path):
             for name, write in files.items():
-                if not (store / name).exists():
-                    store.mkdir(parents=True, exist_ok=True)
-                    with replacing(store / name) as scratch:
-                        write(scratch)
-                    written.append(store / name)
+                path = store / name
+                runs_code = path.suffix == ".pkl" or (has_code and path.suffix == ".keras")
+                if not path.exists():
+                    written.append(path)
+                elif not (runs_code and untrusted(risk_in_file("", path))):
+                    continue
+                store.mkdir(parents=True, exist_ok=True)
+                with replacing(path) as scratch:
+                    write(scratch)
+                if runs_code:
+                    remember(risk_in_file("", path))
         yield
     finally:
         with suppress(OSError):
             config = folder.config.read_bytes() if folder.config.exists() else b""
             for path in written:
                 if path.name.encode() not in config:
-                    path.unlink()
+                    path.unlink(missing_ok=True)
             store.rmdir()

@@ -3,12 +3,12 @@
 import math
 import sys
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gacli.config.saved import read_config
 from gacli.errors import GacliError, UserError
+from gacli.runs.config_file import read_config
 from gacli.runs.folder import RunFolder
 from gacli.runs.integrity import saved_model
 
@@ -42,13 +42,35 @@ class Run:
 
     @cached_property
     def model(self) -> "keras.Model":
-        """The trained model, from `model.keras`."""
-        return self._load(best=False)
+        """The trained model, from `model.keras`. It scales `uint8` inputs as training did."""
+        return self._scaling_bytes(self._load(best=False))
 
     @cached_property
     def best_model(self) -> "keras.Model":
         """The model at its best validation, from `best.keras`."""
-        return self._load(best=True)
+        return self._scaling_bytes(self._load(best=True))
+
+    def _scaling_bytes(self, model: "keras.Model") -> "keras.Model":
+        """Let the model take the caller's own arrays, and floats that are already scaled."""
+        import tensorflow as tf
+
+        from gacli.data.base import DataInfo, scale_bytes
+
+        info = DataInfo.from_json(RunFolder(self.path).data_info.read_text("utf-8"))
+        if info.pixel_range != 1:
+            return model
+        call = model.call
+
+        # A layer could not do this: a model casts its inputs to floats before any layer sees them.
+        @wraps(call)
+        def call_on_scaled(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            scaled = tf.nest.map_structure(
+                lambda one: scale_bytes(one) if tf.is_tensor(one) else one, inputs
+            )
+            return call(scaled, *args, **kwargs)
+
+        model.call = call_on_scaled
+        return model
 
     def _load(self, best: bool) -> "keras.Model":
         import keras

@@ -3,7 +3,7 @@
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,6 @@ from gacli.cluster.members import Cluster
 from gacli.cluster.worker_request import WorkerRequest
 from gacli.config.compose import compose
 from gacli.config.hydra.overrides import key_of
-from gacli.config.saved import with_inputs_in
 from gacli.config.schema import Config
 from gacli.errors import GacliError, UserError
 from gacli.launch.checks import check_single_run
@@ -31,13 +30,12 @@ from gacli.launch.run import (
     run_with_display,
 )
 from gacli.launch.signals import Stop, stop_on_signals
+from gacli.runs.config_file import with_inputs_in
 from gacli.runs.events import Notice
 from gacli.runs.folder import RunFolder, resume_command
 
 if TYPE_CHECKING:
     import keras
-
-    from gacli.data import Data
 
 
 class Interrupted(KeyboardInterrupt):
@@ -52,15 +50,16 @@ class Interrupted(KeyboardInterrupt):
 def train(
     overrides: Overrides = (),
     model: "keras.Model | None" = None,
-    data: "Sequence[Any] | Mapping[str, Any] | Data | None" = None,
+    data: Any = None,
 ) -> Run:
     """Train as `gacli train` does, and return the run's result, history and model.
 
     Args:
         overrides: as on the command line, `["epochs=3"]`, or as values, `{"epochs": 3}`.
         model: in place of the `model` group. A copy trains, and this one is left as it is.
-        data: in place of the `dataset` group: `(x, y)`, `(x, y, weights)`,
-            `{"train": (x, y), "validation": (x, y)}`, or a `gacli.data.Data`.
+        data: in place of the `dataset` group: `(x, y)`, `(x, y, weights)`, a `tf.data.Dataset` or
+            a `keras.utils.PyDataset`; a dict of those under "train", "validation" and "test"; or
+            a `gacli.data.Data`.
 
     Raises:
         UserError: the config, the model or the data is at fault.
@@ -73,7 +72,7 @@ def train(
         add_model(inputs, model)
     if data is not None:
         _refuse_two_sources(arguments, "dataset", "data")
-        add_data(inputs, data)
+        add_data(inputs, data, model)
     config = _compose(arguments, inputs)
 
     cluster = find_cluster(config.strategy)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -12,11 +11,11 @@ from gacli.config.schema.datasets.base import DatasetConfig
 from gacli.config.schema.datasets.python import ArraysConfig
 from gacli.data import checks, numpy_files
 from gacli.data.base import Data, DataInfo, Examples, Request, Split
+from gacli.data.checks import Converted
 from gacli.data.codec import Codec, NewInputs, Notify
-from gacli.data.converted import Converted
 from gacli.data.holdout import Part, hold_out, whole
 from gacli.data.images import ImageCodec
-from gacli.data.splits import digest, from_reader
+from gacli.data.splits import CHUNK_SIZE, digest, from_reader
 from gacli.data.targets import TargetCodec
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
@@ -54,7 +53,7 @@ class Contents(NamedTuple):
 
 
 class ArrayCodec(Codec):
-    """Floats and tokens are used as they are, and uint8 is scaled to [0, 1]."""
+    """Floats and tokens are used as they are, and uint8 holds pixels."""
 
     @classmethod
     def fit(cls, x: np.ndarray, contents: Sequence[Contents]) -> Self:
@@ -99,9 +98,10 @@ def _from_arrays(arrays: dict[str, np.ndarray], config: DatasetConfig, request: 
                 "Name the arrays: numpy.savez(path, x_train=..., y_train=...), or x_train.npy and "
                 "y_train.npy in a folder."
             )
-    notices: list[str] = []
-    train = _check_split(arrays, main, request.targets, notices)
-    test = _check_split(arrays, "test", request.targets, []) if has_test else None
+    first = (np.atleast_1d(arrays[f"{letter}_{main}"])[:CHUNK_SIZE] for letter in "xy")
+    request = with_codec_for(next(first), next(first), request)
+    train = _check_split(arrays, main, request.targets)
+    test = _check_split(arrays, "test", request.targets) if has_test else None
     if test:
         _require_alike(train.store, test.store)
     x, y, weights = train.store
@@ -110,6 +110,7 @@ def _from_arrays(arrays: dict[str, np.ndarray], config: DatasetConfig, request: 
     parts = hold_out(train, test, config, request, labels, default_fraction=0)
     contents = [piece for part in (train, test) if part for piece in part.store.contents()]
     info = describe(x[:1], y[:1], contents, train.fingerprint, request)
+    checks.require_weight_per_label(weights, info)
     if weights is not None and not weights.any():
         request.warn(ZERO_WEIGHTS)
     unused = [
@@ -120,29 +121,24 @@ def _from_arrays(arrays: dict[str, np.ndarray], config: DatasetConfig, request: 
     return Data(
         **parts.splits(lambda part: _as_split(part, request.targets, info)),
         info=info,
-        notices=(*unused, *notices, *parts.notices),
+        notices=(*unused, *parts.notices),
     )
 
 
-def _check_split(
-    arrays: dict[str, np.ndarray], split: str, targets: TargetCodec, notices: list[str]
-) -> Part[Arrays]:
+def with_codec_for(x: np.ndarray, y: np.ndarray, request: Request) -> Request:
+    """Let the target codec choose how to read arrays that start with these examples."""
+    return replace(request, targets=request.targets.for_arrays(x, y, request.saved))
+
+
+def _check_split(arrays: dict[str, np.ndarray], split: str, targets: TargetCodec) -> Part[Arrays]:
     x_name, y_name = f"x_{split}", f"y_{split}"
-    stored, y = arrays[x_name], Converted(arrays[y_name], y_name, targets.encode_array)
-    # Bytes with a label for each are a sequence of tokens, and not a row of pixels.
-    are_bytes = stored.dtype == np.uint8 and stored.ndim == 2
-    tokens = (
-        targets.has_classes and are_bytes and stored.shape == y.shape
-    ) or not targets.has_labels
-    x = Converted(stored, x_name, partial(checks.as_inputs, tokens=tokens))
+    y = Converted(arrays[y_name], y_name, targets.encode_array)
+    x = Converted(arrays[x_name], x_name, targets.encode_inputs)
     if len(x) != len(y):
         raise UserError(f"{x_name} has {len(x):,} examples, but {y_name} has {len(y):,}.")
-    some = next(y.pieces())
-    alike = np.broadcast_to(x[:1], (len(some), *x.shape[1:]))
-    notices += targets.check_examples(alike, some, (x_name, y_name))
     w = None
     if split == "train" and "w_train" in arrays:
-        w = checks.as_weights(arrays["w_train"], "w_train", np.broadcast_to(0, y.shape))
+        w = checks.as_weights(arrays["w_train"], "w_train", y.shape)
     return whole(Arrays(x, y, w), len(x), digest(x, y, w))
 
 

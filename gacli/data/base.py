@@ -57,6 +57,13 @@ class DataInfo:
     classes: int | None = None
     """One more than the largest label; None for regression."""
     class_names: tuple[str, ...] | None = None
+    soft_labels: bool = False
+    """Whether each target is a float32 row of class probabilities, such as a one-hot row.
+
+    `target_shape` then ends in the number of classes.
+    """
+    pixel_range: int | None = None
+    """What a `uint8` input of 255 reaches the model as: 1 or 255. None if that is not recorded."""
     vocabulary_size: int | None = None
     """Set when the inputs are tokens."""
     pad_id: int | None = None
@@ -107,6 +114,18 @@ def scale_bytes(inputs: Any) -> Any:
     )
 
 
+def cast_bytes(inputs: Any) -> Any:
+    """Turn uint8 pixels into floats from 0 to 255, for a model that scales them itself."""
+    return tf.nest.map_structure(
+        lambda x: tf.cast(x, tf.float32) if x.dtype == tf.uint8 else x, inputs
+    )
+
+
+def bytes_to_floats(pixel_range: int | None) -> Callable[[Any], Any]:
+    """The one of those two functions that a run with this `DataInfo.pixel_range` uses."""
+    return cast_bytes if pixel_range == 255 else scale_bytes
+
+
 @dataclass(frozen=True, kw_only=True)
 class Data:
     train: Split
@@ -133,6 +152,13 @@ class Data:
     @property
     def splits(self) -> list[Split]:
         return [split for split in (self.train, self.validation, self.test) if split]
+
+    def with_pixel_range(self, pixel_range: int | None) -> Self:
+        """Give the model its bytes in that range, unless the data has a last step of its own."""
+        if self.to_model_input is not scale_bytes:
+            return self
+        info = replace(self.info, pixel_range=pixel_range)
+        return replace(self, info=info, to_model_input=bytes_to_floats(pixel_range))
 
 
 class Tokenizer(Protocol):

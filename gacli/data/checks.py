@@ -1,9 +1,43 @@
 """Check arrays of inputs, targets and weights, and give them the types that training expects."""
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 
 from gacli.data.base import DataInfo
 from gacli.errors import UserError
+
+PIECE_BYTES = 2**23
+
+
+class Converted:
+    """An array that is checked and converted a piece at a time, so that no copy of it is held.
+
+    `convert(values, name)` checks some rows, and gives them the type that training takes.
+    """
+
+    def __init__(
+        self, values: np.ndarray, name: str, convert: Callable[[np.ndarray, str], np.ndarray]
+    ) -> None:
+        self._values, self._name, self._convert = values, name, convert
+        if values.nbytes <= PIECE_BYTES:  # Once is enough.
+            self._values, self._convert = convert(values, name), lambda rows, _: rows
+        first = next(self.pieces())
+        self.shape, self.dtype = (len(values), *first.shape[1:]), first.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        return self._convert(self._values[rows], self._name)
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        """All the rows in order. A bad value is named by its piece, as in `x[100:200][3]`."""
+        count = len(self._values)
+        rows = max(1, PIECE_BYTES * count // self._values.nbytes)
+        for start in range(0, count, rows):
+            name = f"{self._name}[{start}:{min(start + rows, count)}]"
+            yield self._convert(self._values[start : start + rows], name)
 
 
 def as_inputs(values: np.ndarray, name: str, *, tokens: bool = False) -> np.ndarray:
@@ -22,18 +56,28 @@ def as_inputs(values: np.ndarray, name: str, *, tokens: bool = False) -> np.ndar
     return as_floats(values, name)
 
 
-def as_weights(values: np.ndarray, name: str, targets: np.ndarray) -> np.ndarray:
+def as_weights(values: np.ndarray, name: str, target_shape: tuple[int, ...]) -> np.ndarray:
+    """Return a float32 weight for each example or target. `target_shape` has the batch axis."""
     require_numbers(values, name)
-    if values.shape == (*targets.shape, 1) or values.shape == (len(targets), 1):
+    if values.shape == (*target_shape, 1) or values.shape == (target_shape[0], 1):
         values = values[..., 0]
-    if values.shape != targets.shape[: values.ndim]:
+    if values.shape != target_shape[: values.ndim]:
         raise UserError(
-            f"{name} has shape {values.shape}, and the targets have shape {targets.shape}. "
+            f"{name} has shape {values.shape}, and the targets have shape {target_shape}. "
             "Give one weight per example, or one per target."
         )
     weights = as_floats(values, name)
     refuse_values(weights < 0, weights, name, "Sample weights cannot be negative.")
     return weights
+
+
+def require_weight_per_label(weights: np.ndarray | None, info: DataInfo) -> None:
+    """A row of class probabilities is one label, and so takes one weight."""
+    if info.soft_labels and weights is not None and weights.ndim > len(info.target_shape):
+        raise UserError(
+            "the sample weights have a value for each class. Give one for each row of labels, or "
+            "set task.class_weights."
+        )
 
 
 def require_like_saved(info: DataInfo, saved: DataInfo | None) -> None:

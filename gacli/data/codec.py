@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gacli.data.base import DataInfo, Tokenizer, scale_bytes
+from gacli.data.base import DataInfo, Tokenizer, bytes_to_floats
 from gacli.data.splits import chunks
 from gacli.errors import UserError
 
@@ -87,8 +87,9 @@ class Codec(abc.ABC):
         if not path.exists():
             raise UserError(f"'{path}' does not exist.")
         names, read = self.read(path, notify)
+        to_floats = bytes_to_floats(self.info.pixel_range)
         for indices in chunks(np.arange(len(names)), size):
-            inputs = tf.nest.map_structure(np.asarray, scale_bytes(read(indices)))
+            inputs = tf.nest.map_structure(np.asarray, to_floats(read(indices)))
             yield [names[i] for i in indices], inputs
 
 

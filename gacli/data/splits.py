@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from gacli.config.schema.datasets.base import Cache
 from gacli.data.base import Examples, Split
-from gacli.data.converted import Converted
+from gacli.data.checks import Converted
 
 # CIFAR-10 fits, and it is a small part of what TensorFlow itself takes.
 AUTO_CACHE_BYTES = 160 * 10**6

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 # One stray label would otherwise ask for a last layer of any size.
 MAX_UNUSED_LABELS = 1_000_000
+# Probabilities may have been saved as float16, or to two decimals.
+SUM_TOLERANCE = 0.02
 
 Wanted = TypeVar("Wanted", bound="TargetCodec")
 
@@ -47,7 +49,13 @@ class TargetCodec(abc.ABC):
         self.task = task
         """The task's name, for messages."""
 
-    # Sources of arrays call these six.
+    def for_arrays(self, x: np.ndarray, y: np.ndarray, saved: DataInfo | None) -> "TargetCodec":
+        """The codec to read arrays with, given their first examples as they are stored."""
+        return self
+
+    def encode_inputs(self, values: np.ndarray, name: str) -> np.ndarray:
+        """Check an array of inputs. The targets say whether its numbers are tokens."""
+        return checks.as_inputs(values, name)
 
     @abc.abstractmethod
     def encode_array(self, values: np.ndarray, name: str) -> np.ndarray:
@@ -56,10 +64,6 @@ class TargetCodec(abc.ABC):
     def encode_arrays(self, values: Any, name: str) -> Any:
         """The same for targets that may be nested."""
         return tf.nest.map_structure(lambda one: self.encode_array(one, name), values)
-
-    def check_examples(self, x: np.ndarray, y: np.ndarray, names: tuple[str, str]) -> list[str]:
-        """Refuse targets that do not suit their inputs, and return notices of doubtful ones."""
-        return []
 
     def fit_arrays(self, info: DataInfo, seen: np.ndarray, saved: DataInfo | None) -> DataInfo:
         """Describe the targets, given the distinct labels in all splits."""
@@ -181,12 +185,12 @@ class ClassLabels(ClassCodec):
         labels = _as_labels(values, name, self.task)
         return labels[:, 0] if labels.shape[1:] == (1,) else labels
 
-    def check_examples(self, x: np.ndarray, y: np.ndarray, names: tuple[str, str]) -> list[str]:
-        is_table = y.ndim == 2 and y.shape[1] != x.shape[1]  # and not a label per position
-        if is_table and y.min() == 0 and (y.sum(axis=1) == 1).all():
-            name = names[1]
-            raise UserError(f"{name} is one-hot. Save class numbers instead: {name}.argmax(-1).")
-        return []
+    def for_arrays(self, x: np.ndarray, y: np.ndarray, saved: DataInfo | None) -> TargetCodec:
+        if saved.soft_labels if saved else _are_probabilities(x, y):
+            return _SoftLabels(self.task)
+        # Bytes with a label for each are a sequence of tokens, and not a row of pixels.
+        are_tokens = x.dtype == np.uint8 and x.ndim == 2 and x.shape == y.shape
+        return _TokenLabels(self.task) if are_tokens else self
 
     def fit_arrays(self, info: DataInfo, seen: np.ndarray, saved: DataInfo | None) -> DataInfo:
         return replace(info, classes=_count_classes(int(seen.max()), len(seen), saved))
@@ -208,6 +212,8 @@ class ClassLabels(ClassCodec):
 
     def preview(self, target: Any, info: DataInfo) -> str:
         names = info.class_names or ()
+        if info.soft_labels and target.ndim == 1 and target.max() == 1:
+            target = target.argmax()
         is_named = isinstance(target, np.integer) and 0 <= target < len(names)
         return f"{target} ({names[target]})" if is_named else super().preview(target, info)
 
@@ -238,6 +244,72 @@ class ClassLabels(ClassCodec):
         return labels if labels.ndim == 1 else np.zeros(size)
 
 
+class _TokenLabels(ClassLabels):
+    """A class for each input token."""
+
+    def encode_inputs(self, values: np.ndarray, name: str) -> np.ndarray:
+        return checks.as_inputs(values, name, tokens=True)
+
+
+class _SoftLabels(ClassLabels):
+    """Class probabilities along the last axis. One-hot rows stay so, for a loss that takes them."""
+
+    def encode_array(self, values: np.ndarray, name: str) -> np.ndarray:
+        checks.require_numbers(values, name)
+        remedy = "Every row must be one-hot, or hold class probabilities that add up to 1."
+        if values.ndim < 2:
+            raise UserError(f"{name} has shape {values.shape}. {remedy}")
+        rows = checks.as_floats(values, name)
+        checks.refuse_values(rows < 0, rows, name, remedy)
+        sums = rows.sum(axis=-1)
+        checks.refuse_values(abs(sums - 1) > SUM_TOLERANCE, sums, f"the sum of {name}", remedy)
+        return rows
+
+    def fit_arrays(self, info: DataInfo, seen: np.ndarray, saved: DataInfo | None) -> DataInfo:
+        return replace(info, classes=info.target_shape[-1], soft_labels=True)
+
+    def label_warnings(self, seen: np.ndarray) -> list[str]:
+        return []
+
+    def strata(self, read_labels: Callable[[], np.ndarray], size: int) -> np.ndarray:
+        rows = read_labels()
+        return rows.argmax(axis=1) if rows.ndim == 2 else rows
+
+
+class Identities(ClassLabels):
+    """An embedding model's labels, which say only which inputs belong together.
+
+    The model has no output for a class, so other data may bring classes of its own.
+    """
+
+    def for_arrays(self, x: np.ndarray, y: np.ndarray, saved: DataInfo | None) -> TargetCodec:
+        if _are_probabilities(x, y):
+            raise UserError(
+                f"task={self.task} needs class numbers. Give one-hot y as y.argmax(-1)."
+            )
+        return self
+
+    def fit_arrays(self, info: DataInfo, seen: np.ndarray, saved: DataInfo | None) -> DataInfo:
+        return info
+
+    def label_warnings(self, seen: np.ndarray) -> list[str]:
+        return super().label_warnings(seen) if len(seen) == 1 else []
+
+    def encode_labels(self, labels: Labels, info: DataInfo) -> np.ndarray:
+        known = info.class_names or ()
+        names = (*known, *sorted(set(labels.values).difference(known)))
+        return super().encode_labels(labels, replace(info, class_names=names))
+
+    def strata(self, read_labels: Callable[[], np.ndarray], size: int) -> np.ndarray:
+        """A stratum is never emptied, so a label for each pair would hold nothing out."""
+        labels = super().strata(read_labels, size)
+        return np.zeros(size) if look_unique(labels) or len(set(labels)) == size else labels
+
+    def describe(self, info: DataInfo) -> str:
+        matching = f"within each of {super().describe(info)}" if info.class_names else "for a match"
+        return f"vectors that lie close {matching}"
+
+
 class Numbers(LabelCodec):
     """Float32 values, in their own units."""
 
@@ -245,13 +317,6 @@ class Numbers(LabelCodec):
         checks.require_numbers(values, name)
         # Against an (n, 1) output, many losses would broadcast (n,) to (n, n).
         return checks.as_floats(values[:, None] if values.ndim == 1 else values, name)
-
-    def check_examples(self, x: np.ndarray, y: np.ndarray, names: tuple[str, str]) -> list[str]:
-        if x.dtype == np.uint8 and x.shape == y.shape and y.max() > 1:
-            return [
-                "The uint8 inputs are divided by 255, and the targets are not. Scale those too."
-            ]
-        return []
 
     def fit_labels(self, info: DataInfo, labels: Labels, saved: DataInfo | None) -> DataInfo:
         labels.require_one_each()
@@ -289,16 +354,19 @@ class NextTokens(TargetCodec):
         self.train_on = train_on
         """Which tokens of a chat are targets."""
 
+    def for_arrays(self, x: np.ndarray, y: np.ndarray, saved: DataInfo | None) -> TargetCodec:
+        if x.shape[1:] != y.shape[1:]:
+            raise UserError(
+                f"an input has shape {x.shape[1:]} and its target {y.shape[1:]}. A language model "
+                "needs the next token for every input token, with -1 on padding."
+            )
+        return self
+
     def encode_array(self, values: np.ndarray, name: str) -> np.ndarray:
         return _as_labels(values, name, self.task)
 
-    def check_examples(self, x: np.ndarray, y: np.ndarray, names: tuple[str, str]) -> list[str]:
-        if x.shape != y.shape:
-            raise UserError(
-                f"{names[0]} has shape {x.shape} and {names[1]} has shape {y.shape}. A language "
-                "model needs the next token for every input token, with -1 on padding."
-            )
-        return []
+    def encode_inputs(self, values: np.ndarray, name: str) -> np.ndarray:
+        return checks.as_inputs(values, name, tokens=True)
 
     def fit_arrays(self, info: DataInfo, seen: np.ndarray, saved: DataInfo | None) -> DataInfo:
         size = max(info.vocabulary_size or 0, int(seen.max()) + 1)
@@ -318,6 +386,19 @@ class Preferences(NextTokens):
 
     def input_name(self, place: int) -> str:
         return ("chosen", "rejected")[place]
+
+
+def _are_probabilities(x: np.ndarray, y: np.ndarray) -> bool:
+    """Whether `y` has a row of class probabilities, and not a label, for each target."""
+    if y.dtype.kind not in "biuf" or y.ndim < 2 or y.shape[-1] < 2 or not y.size:
+        return False
+    rows = y.astype(np.float32)
+    adds_up = (abs(rows.sum(axis=-1) - 1) <= SUM_TOLERANCE) & (rows >= 0).all(axis=-1)
+    if (rows % 1 > 0).any():  # Class numbers are whole, and the codec names a row that is off.
+        return bool(adds_up.mean() > 0.5)
+    # A sequence or an image with a label for each position may mark just one in each row.
+    has_positions = x.ndim == y.ndim + 1 or (x.dtype.kind == "i" and x.ndim == y.ndim)
+    return bool(adds_up.all()) and not (has_positions and x.shape[1 : y.ndim] == y.shape[1:])
 
 
 def _as_labels(values: np.ndarray, name: str, task: str) -> np.ndarray:

@@ -4,9 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 
 import gacli
 from gacli.api.inputs import Inputs, add_data
@@ -73,9 +75,9 @@ def test_a_bad_call_raises_and_leaves_no_file(arguments, message, tmp_path, monk
     assert [path.name for path in tmp_path.rglob("*")] in ([], ["outputs"])
 
 
-def files_of(data):
+def files_of(data, model=None):
     inputs = Inputs()
-    add_data(inputs, data)
+    add_data(inputs, data, model)
     return list(inputs.files)
 
 
@@ -86,3 +88,33 @@ def test_data_counts_by_its_content_in_any_form():
     assert files_of(([X, X[:, :1]], Y)) == files_of(((X, X[:, :1]), Y))
     others = [(X, Y), (X, 1 - Y), (X, Y, Y), ((X, Y), (X, Y)), ({"a": X}, Y), ({"b": X}, Y)]
     assert len({files_of(data)[0] for data in others}) == len(others)
+
+
+def test_a_dataset_counts_as_its_examples():
+    class Batches(keras.utils.PyDataset):
+        num_batches = 2
+
+        def __getitem__(self, index):
+            return tuple(part[3 * index : 3 * index + 3] for part in (X, Y, Y + 0.5))
+
+    examples = tf.data.Dataset.from_tensor_slices((X, Y, Y + 0.5))
+    for data in (examples, examples.batch(3), Batches()):
+        assert files_of(data) == files_of((X, Y, Y + 0.5))
+    assert files_of(examples.shuffle(4).batch(3)) == files_of(examples.shuffle(4))
+    named = tf.data.Dataset.from_tensor_slices(({"a": X}, Y)).batch(3)
+    assert files_of([named, named.skip(1)]) == files_of((({"a": X}, Y), ({"a": X[3:]}, Y[3:])))
+
+    for data, message in (
+        (examples.repeat(), "never ends"),
+        (examples.map(lambda *e: e[0]), "not .x, y"),
+    ):
+        with pytest.raises(gacli.UserError, match=message):
+            files_of(data)
+
+    # Only the model says whether this is a batch, or a sequence with a label for each step.
+    either = tf.data.Dataset.from_tensors((X, Y))
+    assert files_of(
+        either, keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
+    ) == files_of((X, Y))
+    steps = keras.Sequential([keras.Input((4, 3)), keras.layers.Dense(2)])
+    assert files_of(either, steps) == files_of((X[None], Y[None]))

@@ -74,7 +74,9 @@ def test_targets_take_the_shape_that_losses_expect(load, npz):
         ({"y_train": Y - 2}, r"y_train\[0\] is -2"),
         ({"y_train": Y * 0 - 1}, "Every label is -1"),
         ({"y_train": Y.astype(str)}, "not real numbers"),
-        ({"y_train": np.eye(3)[Y]}, "one-hot"),
+        ({"y_train": np.eye(3)[Y] * [[1], [1], [1], [1], [0.5], [1]]}, r"y_train\[4\] is 0.5"),
+        ({"y_train": np.eye(3)[Y], "w_train": np.eye(3)[Y]}, "a value for each class"),
+        ({"y_train": np.eye(3)[Y], "x_test": X, "y_test": Y}, "y_test has shape .* one-hot"),
         ({"w_train": -Y}, r"w_train\[1\] is -1"),
         ({"w_train": Y[:2]}, "one weight per example"),
         ({"x_test": X[:, :1], "y_test": Y}, r"x_test has float32 examples of shape \(1,\)"),
@@ -106,11 +108,16 @@ def test_a_misspelt_optional_array_is_pointed_out(load, npz):
     assert data.notices == ("The array 'w_trian' is not used. Did you mean 'w_train'?",)
 
 
-def test_an_autoencoders_unscaled_targets_are_pointed_out(load, tmp_path):
-    x = np.full((4, 2, 2), 200, "uint8")
-    for y, notices in ((x, 1), (x / 255, 0)):
-        np.savez(tmp_path / "same.npz", x_train=x, y_train=y)
-        assert len(load("arrays", "regression", path=tmp_path / "same.npz").notices) == notices
+def test_rows_of_probabilities_are_soft_labels(load, fetch, npz):
+    for y in (np.eye(3, dtype=bool)[Y], np.eye(2)[Y % 2], np.eye(3)[Y] * 0.7 + 0.1):
+        data = load("arrays", path=npz(x_train=X, y_train=y), validation_fraction=0.5)
+        assert (data.info.soft_labels, data.info.classes) == (True, y.shape[1])
+        held = fetch(data.validation)[1]
+        np.testing.assert_array_equal(held, y[data.validation.positions].astype("f"), strict=True)
+        assert set(held.argmax(1)) == set(y.argmax(1))
+    # Each sequence of tokens has one position of the class 1.
+    tagged = load("arrays", path=npz(x_train=X.astype(int), y_train=np.eye(2, dtype=int)[Y % 2]))
+    assert (tagged.info.soft_labels, tagged.info.target_shape) == (False, (2,))
 
 
 def test_the_fingerprint_follows_the_content_and_not_the_path(load, npz):
@@ -184,7 +191,7 @@ def test_a_folder_read_in_pieces_gives_what_a_file_read_whole_does(
     for name, values in arrays.items():
         np.save(tmp_path / name.capitalize(), values)
     (tmp_path / "._x_train.npy").write_text("macOS leaves these")
-    monkeypatch.setattr("gacli.data.converted.PIECE_BYTES", 104)
+    monkeypatch.setattr("gacli.data.checks.PIECE_BYTES", 104)
     mapped = load("arrays", path=tmp_path, validation_fraction=0.3)
     assert mapped.info == whole.info and mapped.train.fingerprint == whole.train.fingerprint
     for split in (mapped.train, mapped.validation):
@@ -193,7 +200,7 @@ def test_a_folder_read_in_pieces_gives_what_a_file_read_whole_does(
 
 
 def test_a_folders_faults_are_named(load, tmp_path, monkeypatch):
-    monkeypatch.setattr("gacli.data.converted.PIECE_BYTES", 64)
+    monkeypatch.setattr("gacli.data.checks.PIECE_BYTES", 64)
     x = np.ones((10, 2))
     x[9, 1] = np.nan
     np.save(tmp_path / "x_train", x)

@@ -1,6 +1,8 @@
+import itertools
 import sys
 import types
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,6 +12,33 @@ from gacli.errors import UserError
 X = np.arange(20.0).reshape(10, 2)
 Y = np.arange(10) % 2
 PAIRS = list(zip(X, Y, strict=True))
+
+
+def examples():
+    return tf.data.Dataset.from_tensor_slices((X, Y))
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self, seed=None):
+        super().__init__()
+        self.order, self.generator = np.arange(10), seed and np.random.default_rng(seed)
+        self.on_epoch_end()
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        rows = self.order[3 * index : 3 * index + 3]
+        return X[rows], Y[rows]
+
+    def on_epoch_end(self):
+        if self.generator:
+            self.generator.shuffle(self.order)
+
+
+def generated(batches, *shapes):
+    specs = tuple(tf.TensorSpec(shape) for shape in shapes)
+    return tf.data.Dataset.from_generator(batches, output_signature=specs)
 
 
 @pytest.fixture
@@ -31,7 +60,11 @@ def test_every_form_gives_the_same_examples(custom, fetch, cache):
         (X, Y),
         (X.tolist(), Y.tolist()),
         PAIRS,
-        tf.data.Dataset.from_tensor_slices((X, Y)),
+        examples(),
+        examples().batch(3).prefetch(1),
+        examples().batch(2, drop_remainder=True),
+        examples().batch(3).unbatch(),
+        Batches(),
     ]:
         data = custom(split, cache=cache)
         np.testing.assert_equal(fetch(data.train, [3, 0]), (X[[3, 0]], [1, 0], None))
@@ -75,18 +108,55 @@ def test_what_cannot_be_served_is_explained(custom, returned, message):
         custom(returned)
 
 
-def test_an_endless_dataset_is_refused(custom):
-    with pytest.raises(UserError, match="never ends"):
-        custom(tf.data.Dataset.from_tensor_slices((X, Y)).repeat())
+def test_a_dataset_that_cannot_be_read_through_is_refused(custom, monkeypatch):
+    class Endless(Batches):
+        num_batches = None
+
+    for split in (examples().repeat(), examples().repeat().filter(lambda x, y: y > 0), Endless()):
+        with pytest.raises(UserError, match="never ends"):
+            custom(split)
+    assert custom(examples().repeat().filter(lambda x, y: y > 0).take(7)).train.size == 7
+    monkeypatch.setattr("gacli.data.python_splits.MOST_UNCOUNTED_EXAMPLES", 300)
+    with pytest.raises(UserError, match="not ended after 300 examples"):
+        custom(generated(lambda: itertools.cycle(PAIRS), [2], []))
+    widths = tf.data.Dataset.range(1, 5).map(lambda n: (tf.ones([n]), n))
+    for split in (widths, widths.padded_batch(2)):
+        with pytest.raises(UserError, match="Pad or resize"):
+            custom(split)
 
 
-def test_a_batched_dataset_is_pointed_out(custom):
-    examples = tf.data.Dataset.from_tensor_slices((np.ones((6, 2)), np.arange(6) % 2))
-    assert not custom(examples).notices
-    assert "looks batched" in custom(examples.batch(3)).notices[0]
+def test_batches_are_told_from_examples_or_the_user_is_asked(custom):
+    windows = tf.data.Dataset.range(12).batch(4, drop_remainder=True)
+    data = custom(windows.map(lambda text: (text[:-1], text[1:])), "language_model")
+    assert (data.train.size, data.info.input_shape) == (3, (3,))
+
+    either = generated(lambda: [(X[:5], Y[:5]), (X[5:], Y[5:])], [None, 2], [None])
+    with pytest.raises(UserError, match=r"dataset\.batched"):
+        custom(either)
+    assert [custom(either, batched=one).train.size for one in (True, False)] == [10, 2]
+    assert custom([(X[:7], Y[:7]), (X[7:], Y[7:])], batched=True).train.size == 10
 
 
-def test_random_examples_and_zero_weights_are_pointed_out(custom):
+def test_any_shuffle_gives_the_same_examples_in_one_order(custom, fetch):
+    once = examples().shuffle(10, reshuffle_each_iteration=False)
+    shuffled = [examples().shuffle(10).batch(4), once, Batches(seed=1), Batches(seed=2)]
+    found = [custom(split).train for split in shuffled]
+    assert len({split.fingerprint for split in found}) == 1
+    x, y, _ = fetch(found[0])
+    np.testing.assert_equal((x[x[:, 0].argsort()], y[x[:, 0].argsort()]), (X, Y))
+    # Stored runs took the order of the first reading.
+    first = tuple(map(np.array, zip(*once.as_numpy_iterator(), strict=True)))
+    assert custom(once, reread=False).train.fingerprint == custom(first).train.fingerprint
+
+
+def test_labels_and_bytes_follow_the_rules_for_arrays(custom, fetch):
+    data = custom(examples().map(lambda x, y: (x, tf.one_hot(y, 3))).batch(4))
+    assert (data.info.soft_labels, data.info.classes) == (True, 3)
+    np.testing.assert_array_equal(fetch(data.train)[1], np.eye(3, dtype="f")[Y], strict=True)
+    assert custom((X.astype(np.uint8), X.astype(int) % 3)).info.vocabulary_size == 20
+
+
+def test_random_examples_are_refused_and_zero_weights_pointed_out(custom):
     class Noisy:
         generator = np.random.default_rng(0)
 
@@ -96,10 +166,12 @@ def test_random_examples_and_zero_weights_are_pointed_out(custom):
         def __getitem__(self, index):
             return X[index] + self.generator.normal(), Y[index]
 
-    stable = tf.data.Dataset.from_tensor_slices((X, Y))
-    assert custom(PAIRS).warnings == custom(stable).warnings == ()
-    for split in (Noisy(), stable.shuffle(10, seed=0)):
-        assert "other examples each time" in custom(split).warnings[0]
+    assert custom(PAIRS).warnings == custom(examples()).warnings == ()
+    noisy = examples().map(lambda x, y: (x + tf.random.normal([], dtype=x.dtype), y))
+    dropping = tf.data.Dataset.range(100).shuffle(100).map(lambda n: ([n], n % 2)).take(50)
+    for split in (Noisy(), noisy, dropping):
+        with pytest.raises(UserError, match=r"each time.*dataset\.augment"):
+            custom(split)
     assert "weight is 0" in custom((X, Y, Y * 0)).warnings[0]
 
 

@@ -1,10 +1,9 @@
 """Datasets of arrays and of Python objects."""
 
 from contextlib import suppress
+from typing import Literal
 
-from pydantic import (
-    ConfigDict,
-)
+from pydantic import ConfigDict
 
 from gacli.config.schema.datasets.base import (
     Cache,
@@ -35,6 +34,10 @@ class CustomDatasetConfig(DatasetConfig, Target):
 
     cache: Layout[Cache] = "auto"
     """Hold a sequence's examples in memory, or index it per batch. `auto` holds up to 160 MB."""
+    batched: Recipe[bool | Literal["auto"]] = "auto"
+    """Whether each element of a dataset or sequence is a batch. `auto` goes by its form."""
+    reread: Recipe[bool] = True
+    """Read the examples twice, to undo a dataset's own shuffling and refuse random changes."""
 
 
 class PickledDataConfig(CustomDatasetConfig):
