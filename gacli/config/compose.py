@@ -1,13 +1,13 @@
 """Turns a command line into a frozen `Config`. Only Hydra's plug-ins are given a `DictConfig`."""
 
 import argparse
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, cast
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import MISSING, DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseException
 from pydantic import ValidationError
 
 from gacli.config.explain import explain
@@ -67,26 +67,50 @@ def compose(arguments: Sequence[str]) -> Config:
 
 
 @limited_interpolation()
-def resolve(composed: DictConfig, only: Iterable[str] | None = None) -> dict[str, Any]:
-    """The job's keys as plain values, with interpolations followed."""
+def resolve(
+    composed: DictConfig, only: Iterable[str] | None = None, without: Collection[str] = ()
+) -> dict[str, Any]:
+    """Return the job's keys as plain values, with interpolations followed.
+
+    The dotted keys in `without` are left out. As in Hydra, they need not resolve.
+    """
     if "hydra" in composed:
         HydraConfig.instance().cfg = cast(Any, composed)  # for `${hydra:...}`
-    try:
+    left_out = {"hydra", *without}
+    parents = {key[:end] for key in without for end, mark in enumerate(key) if mark == "."}
+
+    def section(node: DictConfig, names: Iterable[Any], prefix: str) -> dict[str, Any]:
         keys: dict[str, Any] = {}
-        for key in map(str, only or composed):
-            if key != "hydra":
-                value = MISSING if OmegaConf.is_missing(composed, key) else composed[key]
-                nested = OmegaConf.is_config(value)
-                keys[key] = OmegaConf.to_container(value, resolve=True) if nested else value
+        for name in (name for name in names if f"{prefix}{name}" not in left_out):
+            value = MISSING if OmegaConf.is_missing(node, name) else node[name]
+            if f"{prefix}{name}" in parents and isinstance(value, DictConfig):
+                value = section(value, value, f"{prefix}{name}.")
+            elif OmegaConf.is_config(value):
+                value = OmegaConf.to_container(value, resolve=True)
+            keys[str(name)] = value
         return keys
+
+    try:
+        return section(composed, only or composed, "")
     except OmegaConfBaseException as error:
-        raise UserError(
-            f"{error.full_key}: {str(error).splitlines()[0]}. For a literal ${{, write \\${{."
-        ) from error
+        problem = str(error).splitlines()[0]
+        if isinstance(error, InterpolationToMissingValueError):
+            missing = problem.rpartition(" ")[2]
+            raise UserError(
+                f"{error.full_key} needs {missing}. Set it with {missing}=..."
+            ) from error
+        raise UserError(f"{error.full_key}: {problem}. For a literal ${{, write \\${{.") from error
+
+
+def _own_keys(composed: DictConfig) -> list[str]:
+    """Return the user's own keys, which the `Loader` has found to be in use."""
+    return list(composed.hydra.get("own_keys", ())) if "hydra" in composed else []
 
 
 def freeze(composed: DictConfig) -> Config:
-    keys = _without_missing(resolve(composed))
+    """Resolve and check a config. Of the user's own keys, only the values that they give stay."""
+    own = _own_keys(composed)
+    keys = _without_missing(resolve(composed, without=own))
     if keys.get("import_dir") is None and not all(map(is_installed_with_gacli, _targets(keys))):
         keys["import_dir"] = str(Path.cwd())
     folder = keys.get("import_dir")
@@ -94,7 +118,7 @@ def freeze(composed: DictConfig) -> Config:
     try:
         return Config.model_validate(keys, context=context)
     except ValidationError as error:
-        raise UserError(explain(error, Config, keys)) from error
+        raise UserError(explain(error, Config, keys, own)) from error
 
 
 def check_keys(composed: DictConfig) -> None:
@@ -123,7 +147,7 @@ class SweepSettings(Section):
 
 
 def freeze_settings(master: DictConfig) -> SweepSettings:
-    keys = resolve(master, only=SweepSettings.model_fields)
+    keys = resolve(master, SweepSettings.model_fields, _own_keys(master))
     try:
         return SweepSettings.model_validate(keys)
     except ValidationError as error:

@@ -1,7 +1,7 @@
 """Pydantic's errors, reworded to name the key, the cause and the remedy."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -11,13 +11,19 @@ from gacli.config.hydra.sources import GROUPS
 from gacli.config.keys import choices, fields_of
 from gacli.config.schema.root import VARIANTS, Config
 from gacli.config.suggestions import suggest_key
-from gacli.messages import did_you_mean, offer
+from gacli.messages import did_you_mean, misspelt, offer
 
 
 def explain(
-    error: ValidationError, schema: type[BaseModel], given: Mapping[str, Any] | None = None
+    error: ValidationError,
+    schema: type[BaseModel],
+    given: Mapping[str, Any] | None = None,
+    own_keys: Sequence[str] = (),
 ) -> str:
-    """One line per mistake. `given` is the input, which says what option each group has."""
+    """Return a line for each mistake.
+
+    `given` is the input, which says what option each group has. `own_keys` are the user's own.
+    """
     fields = dict(fields_of(schema))
     by_key: dict[str, list[ErrorDetails]] = {}
     for detail in error.errors():
@@ -26,7 +32,7 @@ def explain(
     for key, details in by_key.items():
         kind, value = details[0]["type"], details[0]["input"]
         if kind in ("extra_forbidden", "invalid_key"):
-            lines.append(_unknown(key, value, schema, given or {}))
+            lines.append(_unknown(key, value, schema, given or {}, own_keys))
         elif kind == "missing" and key in VARIANTS and schema is Config:
             lines.append(f"No {key} is chosen. Put `- config` first in your defaults list.")
         elif key in GROUPS and isinstance(value, str):
@@ -96,7 +102,9 @@ def _cause(details: list[ErrorDetails]) -> str:
     return f"It must be {', or '.join(dict.fromkeys(phrases))}."
 
 
-def _unknown(key: str, value: Any, schema: type[BaseModel], given: Mapping[str, Any]) -> str:
+def _unknown(
+    key: str, value: Any, schema: type[BaseModel], given: Mapping[str, Any], own_keys: Sequence[str]
+) -> str:
     known = dict(fields_of(schema))
     if schema is Config and key == "experiment":
         return "An experiment file must start with the line `# @package _global_`."
@@ -117,9 +125,12 @@ def _unknown(key: str, value: Any, schema: type[BaseModel], given: Mapping[str, 
             )
         known = own | {name: field for name, field in known.items() if name.split(".")[0] != group}
     candidates = [*known, *(GROUPS if schema is Config else ())]
-    hint = offer(suggest_key(key, candidates))
-    siblings = f" The keys there are {', '.join(_siblings(key, candidates))}."
-    return f"Unknown key '{key}'.{hint or siblings}"
+    hint = offer(misspelt(key, own_keys) or suggest_key(key, candidates))
+    if not hint and not any(name.startswith(f"{group}.") for name in own_keys):
+        hint = f" The keys there are {', '.join(_siblings(key, candidates))}."
+    if schema is Config and not misspelt(key, [*candidates, *own_keys]):
+        hint += f" A key of your own must be used by another, as ${{{key}}}."
+    return f"Unknown key '{key}'.{hint}"
 
 
 def _siblings(key: str, known: list[str]) -> list[str]:

@@ -6,10 +6,11 @@ import pytest
 from gacli.config.compose import compose
 from gacli.config.hydra.overrides import from_shell, parse, to_shell, value_text
 from gacli.config.saved import read_config, write_config
+from gacli.errors import UserError
 
 NAMES = [
     *("a/b=c", "données", "two words", "a,b", "007", "1e3", "true", "12:30", "x[:80%]", "[a]"),
-    *("a${b", "${x}", "a\\${x}", "it's", 'say "so"', "back\\slash\\", " padded ", "#1", "{a:1}"),
+    *("a${b", "${1}", "a\\${}", "it's", 'say "so"', "back\\slash\\", " padded ", "#1", "{a:1}"),
     *("range(3)", "-dash", "new\nline", "*", "~tilde", "日本語"),
 ]
 
@@ -32,10 +33,20 @@ def test_random_text_comes_through_the_grammar_unchanged():
     draw = random.Random(0)
     for _ in range(400):
         text = "x" + "".join(draw.choices("\\\\$${{}}'\",=:[]() é#a1", k=draw.randint(0, 8)))
+        if "${a" in text or "${é" in text:  # It may be an interpolation.
+            continue
         override = from_shell(f"dataset.path={text}")
         assert not parse(override).is_sweep_override()
         assert value_text(override) == text
         assert to_shell(override) == f"dataset.path={text}"
+
+
+def test_an_interpolation_in_a_path_is_literal_if_it_is_escaped_or_the_path_exists(tmp_path):
+    with pytest.raises(UserError, match=r"'x' not found. For a literal \$\{, write \\\$\{"):
+        compose(["run_dir=a${x}"])
+    assert compose(["run_dir=a\\${x}"]).run_dir == tmp_path / "a${x}"
+    Path("a${x}").mkdir()
+    assert compose(["run_dir=a${x}"]).run_dir == tmp_path / "a${x}"
 
 
 def test_a_split_slice_needs_no_quotes_but_may_have_hydras():

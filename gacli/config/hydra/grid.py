@@ -22,7 +22,7 @@ from gacli.errors import UserError
 
 
 def sweep_overrides(loader: Loader, master: DictConfig) -> list[Override]:
-    """`hydra.sweeper.params` and then the command line, whose keys replace the former's."""
+    """Return the overrides of `hydra.sweeper.params` and of the command line, which wins."""
     lines = [*listed_params(master), *task_overrides(master)]
     parser = OverridesParser.create(config_loader=loader)  # `glob` lists the loader's options
     try:
@@ -51,7 +51,7 @@ def listed_params(master: DictConfig) -> list[str]:
 
 
 def size_of(override: Override) -> int:
-    """How many values an override takes, without listing a range."""
+    """Count the values that an override takes, without listing a range."""
     if not override.is_sweep_override():
         return 1
     if override.is_interval_sweep():
@@ -76,7 +76,7 @@ def size_of(override: Override) -> int:
 
 
 def values_of(override: Override) -> list[str]:
-    """Each value in Hydra's grammar."""
+    """Return each value of a sweep, in Hydra's grammar."""
     sweep = override.value()
     if isinstance(sweep, RangeSweep) and not isinstance(sweep.range(), range):
         # Hydra adds binary fractions, so that range(0.1,0.4,0.1) gives 0.30000000000000004.
@@ -97,7 +97,7 @@ def count_jobs(overrides: Sequence[Override]) -> int:
 
 
 def combinations(overrides: Sequence[Override]) -> Iterator[list[str]]:
-    """Each job's overrides. The last key varies fastest, as in Hydra."""
+    """Return each job's overrides. The last key varies fastest, as in Hydra."""
     count_jobs(overrides)
     lines = [
         [f"{override.get_key_element()}={value}" for value in values_of(override)]
@@ -134,4 +134,5 @@ def _is_plain(line: str) -> bool:
     is_scalar = isinstance(parse(line).value(), int | float | str | None)
     group, _, name = key.partition(".")
     chooses_schema = key.endswith("_target_") or (group in VARIANTS and name == VARIANTS[group].key)
-    return is_scalar and key in known_keys() and not chooses_schema
+    # An interpolation decides which keys of the user's own are in use.
+    return is_scalar and key in known_keys() and not chooses_schema and "${" not in line

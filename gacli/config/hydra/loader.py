@@ -11,6 +11,7 @@ from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.default_element import ResultDefault
+from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, RangeSweep
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult
@@ -23,7 +24,7 @@ from pydantic_core import to_jsonable_python
 
 from gacli.config.extras import missing_extra
 from gacli.config.hydra.interpolation import limited_interpolation
-from gacli.config.hydra.overrides import key_of, parse, refuse_sweep
+from gacli.config.hydra.overrides import key_of, literal, parse, refuse_sweep
 from gacli.config.hydra.sources import (
     BUILT_IN,
     GROUPS,
@@ -33,7 +34,8 @@ from gacli.config.hydra.sources import (
     find_file,
     read_mapping,
 )
-from gacli.config.keys import is_section
+from gacli.config.keys import is_section, known_keys
+from gacli.config.own_keys import find_own_keys
 from gacli.config.schema.root import VARIANTS, Config
 from gacli.config.schema.section import Section
 from gacli.errors import UserError
@@ -56,7 +58,7 @@ class Loader(ConfigLoaderImpl):
         *,
         keys: dict[str, Any] | None = None,
     ) -> None:
-        """`keys` stand in for the contents of a primary config that has no file."""
+        """Find the primary config. `keys` stand in for one that has no file."""
         version.setbase("1.3")
         setup_globals()
         JobRuntime().set("name", "gacli")
@@ -81,6 +83,8 @@ class Loader(ConfigLoaderImpl):
                 f"{primary} sets hydra.searchpath, so it needs `defaults: [config, _self_]`."
             )
         self._overridden: set[str] = set()
+        self._merged: list[Any] = []
+        """The contents of the files that the latest config was composed of."""
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         return self.load_configuration(self.config_name, list(overrides), mode)
@@ -95,6 +99,7 @@ class Loader(ConfigLoaderImpl):
         validate_sweep_overrides: bool = True,
     ) -> DictConfig:
         def load(lines: list[str]) -> DictConfig:
+            self._merged = []
             return ConfigLoaderImpl.load_configuration(
                 self, config_name, lines, run_mode, from_shell, validate_sweep_overrides
             )
@@ -102,6 +107,7 @@ class Loader(ConfigLoaderImpl):
         self._overridden = {key_of(line) for line in overrides}
         try:
             lines = [self._for_hydra(line, run_mode) for line in overrides]
+            lines += filter(None, map(_first_value_of_own_key, lines.copy()))
             if self._overlay:  # An experiment chooses options too.
                 defaults = self.compute_defaults_list(config_name, lines, run_mode)
                 self._overridden |= set(defaults.overrides.override_choices)
@@ -127,6 +133,10 @@ class Loader(ConfigLoaderImpl):
         )
         with open_dict(config):
             self._drop_keys_of_replaced_variants(config)
+            unresolved: Any = OmegaConf.to_container(config)
+            if own := find_own_keys(unresolved, self._merged, set(map(key_of, overrides))):
+                with open_dict(config.hydra):  # It travels with the config, to `freeze`.
+                    config.hydra.own_keys = list(map(literal, own))
             _fill_defaults(config, Config)
             _apply_hydra_keys(config)
         for plug_in in ("launcher", "sweeper"):  # Hydra resolves these later, without the limit.
@@ -149,10 +159,10 @@ class Loader(ConfigLoaderImpl):
         return "++" + line.lstrip("+")
 
     def _drop_keys_of_replaced_variants(self, config: DictConfig) -> None:
-        """A dataset's option sets keys of its usual task, and a saved config spells out defaults.
+        """Drop the implied keys that the chosen task lacks.
 
-        When another task is chosen, drop those that it lacks. Keys that the user set stay, and
-        are refused.
+        A dataset's option sets keys of its usual task, and a saved config spells out defaults.
+        Keys that the user set stay, and are refused.
         """
         choices = config.hydra.runtime.choices
         files = (find_file(BUILT_IN / group, str(choices.get(group))) for group in VARIANTS)
@@ -181,7 +191,21 @@ class Loader(ConfigLoaderImpl):
                 _without_replaced(self._overlay, self._overridden), self._primary or "The config"
             )
             loaded.config = OmegaConf.merge(loaded.config, kept)
+        if not str(default.config_path).startswith("hydra/"):
+            self._merged.append(OmegaConf.to_container(loaded.config))
         return loaded
+
+
+def _first_value_of_own_key(line: str) -> str | None:
+    """Give a swept key that has no default a value, so that the sweep's own config resolves."""
+    sweep, key = parse(line).value(), key_of(line)
+    if not line.startswith("++") or key in known_keys() or parse(line).is_hydra_override():
+        return None
+    if isinstance(sweep, RangeSweep | IntervalSweep):
+        return f"++{key}={sweep.start}"
+    if isinstance(sweep, ChoiceSweep):
+        return f"++{key}={next(parse(line).sweep_string_iterator())}"
+    return None
 
 
 def _without_replaced(keys: dict[str, Any], overridden: set[str]) -> dict[str, Any]:
@@ -198,7 +222,7 @@ def _without_replaced(keys: dict[str, Any], overridden: set[str]) -> dict[str, A
 
 
 def _find_primary(config_dir: Path | None, name: str | None) -> Path | None:
-    """The user's own primary config, if there is one."""
+    """Return the user's own primary config, if there is one."""
     if config_dir is not None and not config_dir.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
     if config_dir is None and name is None:
@@ -215,7 +239,7 @@ def _find_primary(config_dir: Path | None, name: str | None) -> Path | None:
 
 
 def _replaced_options(config: DictConfig) -> list[str]:
-    """The groups whose `_target_` was overridden. The option's other keys no longer apply."""
+    """Return the groups whose `_target_` was overridden, which voids their option's other keys."""
     replaced = []
     for group in VARIANTS:
         file = find_file(BUILT_IN / group, str(config.hydra.runtime.choices.get(group)))
@@ -228,7 +252,7 @@ def _replaced_options(config: DictConfig) -> list[str]:
 
 
 def _apply_hydra_keys(config: DictConfig) -> None:
-    """gacli makes its own folders and processes, so Hydra's keys for them would do nothing."""
+    """Take `run_dir` from Hydra's keys for folders, and refuse its keys that gacli would ignore."""
     hydra = OmegaConf.to_container(config.hydra)
     assert isinstance(hydra, dict)
     for folder in (hydra["run"]["dir"], hydra["sweep"]["dir"]):

@@ -10,7 +10,6 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from gacli.config.keys import known_keys, types_of
-from gacli.config.schema import Config
 from gacli.config.suggestions import suggest_key
 from gacli.config.yaml_file import MAX_DEPTH
 from gacli.errors import UserError
@@ -20,7 +19,7 @@ _KEY = re.compile(r"(\+\+|\+|~)?[\w$][\w$./@-]*", re.ASCII)
 _FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle)\(.*\)", re.DOTALL)
 _QUOTED = re.compile(r"""'(\\.|[^'\\])*'|"(\\.|[^"\\])*\"""", re.DOTALL)
 _ITEM = re.compile(rf"(?:{_QUOTED.pattern})(?=,|$)|(?:\[[^]]*]|\$\{{[^}}]*}}|[^,])+", re.DOTALL)
-_RESOLVERS = ("oc", "now", "hydra", "python_version", "built_in")
+_INTERPOLATION = re.compile(r"\$\{\.*[^\W\d][\w-]*(?:[.:\[][^}]*)?}")
 
 
 def key_of(override: str) -> str:
@@ -38,7 +37,7 @@ def literal(text: str) -> str:
 
 
 def value_text(override: str) -> str:
-    """An override's value as plain text, without Hydra's quotes and escapes."""
+    """Return an override's value as plain text, without Hydra's quotes and escapes."""
     value = parse(override).value()
     if not isinstance(value, str):
         return override.partition("=")[2]
@@ -82,7 +81,7 @@ def from_shell(argument: str, sweeping: bool = False) -> str:
 
 
 def to_shell(override: str) -> str:
-    """The plainest argument that `from_shell` turns back into this override."""
+    """Return the plainest argument that `from_shell` turns back into this override."""
     plain = f"{override.partition('=')[0]}={value_text(override)}"
     return plain if _takes_text(key_of(plain), "") and from_shell(plain) == override else override
 
@@ -121,10 +120,8 @@ def _as_text(value: str) -> str:
         return quoted(literal(value))
     if _QUOTED.fullmatch(value):
         return value
-    # `${seed}` and `${now:%H}` are interpolations; `${x}` and `a${b` are odd names.
-    names = re.findall(r"\$\{(\w*)(?:[.:][^}]*)?}", value)
-    meant = names and all(name in Config.model_fields or name in _RESOLVERS for name in names)
-    return quoted(value if meant else literal(value))
+    # `${seed}` and `${now:%H}` are interpolations, and `a${b` is an odd name.
+    return quoted(value if _INTERPOLATION.search(value) else literal(value))
 
 
 def _depth(key: str, value: str) -> int:

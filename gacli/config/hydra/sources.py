@@ -94,7 +94,7 @@ class Folder(ConfigSource):
 
 
 def _directives(text: str) -> str:
-    """Hydra overlooks a `# @package` line below a comment or a `---`."""
+    """Return the `# @package` lines, which Hydra overlooks below a comment or a `---`."""
     return "\n".join(line for line in text.splitlines() if line.lstrip("# ").startswith("@package"))
 
 
