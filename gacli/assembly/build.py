@@ -80,7 +80,7 @@ def assemble(
     problem = task.problem(data.info)
     model, outputs = starting_model(config, problem, sample(data)[0])
     unloadable = check_saves(model)
-    lora, start = _adapt(model, config, problem)
+    lora, start = adapt(model, config, problem)
     freeze(model, config.model.freeze)
 
     parts = with_objective(config, task, problem, model, outputs, data, lora)
@@ -155,7 +155,7 @@ def starting_model(config: Config, problem: Problem, inputs: Any) -> tuple[keras
     return model, outputs_of(model, config.model, problem, inputs)
 
 
-def _adapt(
+def adapt(
     model: keras.Model, config: Config, problem: Problem
 ) -> tuple[Lora | None, dict[str, str]]:
     """Add any adapters. Also returns `Parts.start`."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from gacli.errors import UserError
 from gacli.runs.files import replacing
+from gacli.runs.folder import RunFolder, resume_command
 
 
 def save_loss_weights(variables: Sequence[keras.Variable], model_path: Path) -> None:
@@ -17,11 +18,20 @@ def save_loss_weights(variables: Sequence[keras.Variable], model_path: Path) -> 
             np.savez(file, allow_pickle=False, **arrays)
 
 
-def load_loss_weights(variables: Sequence[keras.Variable], model_path: Path) -> bool:
-    """Returns False if the loss has variables and the run saved none."""
-    path = _beside(model_path)
-    if not variables or not path.is_file():
-        return not variables
+def lacks_loss_weights(variables: Sequence[keras.Variable], model_path: Path) -> bool:
+    return bool(variables) and not _beside(model_path).is_file()
+
+
+def load_loss_weights(variables: Sequence[keras.Variable], model_path: Path) -> None:
+    if not variables:
+        return
+    path, folder = _beside(model_path), RunFolder(model_path.parent)
+    if not path.is_file():
+        rewrite = f"remove {model_path.name}, and `{resume_command(folder.path)}` writes both again"
+        raise UserError(
+            f"'{path}' is missing, and holds the weights that the loss learned. Restore it, or "
+            f"{rewrite if model_path == folder.model else 'leave out --best'}."
+        )
     try:
         with np.load(path) as saved:
             for variable, value in zip(variables, saved.values(), strict=True):
@@ -31,7 +41,6 @@ def load_loss_weights(variables: Sequence[keras.Variable], model_path: Path) -> 
             f"'{path}' is damaged, or does not fit the weights of task.loss. Restore the file, or "
             "the loss that the run trained with."
         ) from error
-    return True
 
 
 def _beside(model_path: Path) -> Path:

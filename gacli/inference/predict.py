@@ -12,6 +12,7 @@ from gacli.data.named_inputs import NamedInputsCodec
 from gacli.inference.load import open_trained
 from gacli.runs.predictions import PredictRequest
 from gacli.tasks import make_task
+from gacli.tasks.predictor import predictor_of
 
 
 def predict(config: Config, model_path: Path, request: PredictRequest) -> tuple[int, list[str]]:
@@ -21,5 +22,6 @@ def predict(config: Config, model_path: Path, request: PredictRequest) -> tuple[
     if isinstance(config.dataset, Target) and tf.nest.is_nested(trained.example):
         stored = load_data(config).train.fetch(tf.zeros(1, tf.int64))[0]
         trained = replace(trained, codec=NamedInputsCodec(trained.info, stored))
-    count = make_task(config.task).predict(trained, request, notices.append)
+    task = make_task(config.task)
+    count = predictor_of(task)(task, trained, request, notices.append).write()
     return count, list(dict.fromkeys(notices))

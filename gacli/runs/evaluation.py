@@ -1,9 +1,10 @@
-"""What `gacli evaluate` finds, as JSON and as tables."""
+"""A model's scores beside a trivial predictor's, and what `gacli evaluate` prints."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
+from pydantic import BaseModel, ValidationError
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -11,11 +12,40 @@ from rich.text import Text
 from gacli.runs.class_metrics import overall
 from gacli.runs.files import strict_json
 from gacli.runs.mistakes import Mistakes
+from gacli.safe_text import shown
 
 # Past this many classes a matrix fits no screen, and its largest mistakes are listed instead.
 LARGEST_MATRIX = 20
 MISTAKES_LISTED = 20
 CLASS_FIGURES = ("precision", "recall", "f1")
+
+
+class Baseline(BaseModel):
+    """The scores of a predictor that ignores its inputs, as `result.json` holds them."""
+
+    predictor: str
+    """What it predicts, such as "the commonest class"."""
+    metrics: dict[str, float | None]
+    sampled: bool = False
+    """Whether only a sample of a large split was scored."""
+
+    @classmethod
+    def of(cls, result: Mapping[str, Any]) -> Self | None:
+        """Read a run's baseline. It is None if the result has none, or a damaged one."""
+        try:
+            return cls.model_validate(result.get("baseline"))
+        except ValidationError:
+            return None
+
+    def beside(self, metrics: Mapping[str, float]) -> str:
+        """One line with each of the model's `metrics` and the baseline's own."""
+        pairs = [
+            f"{name} {metrics[name]:.4g} vs {trivial:.4g}"
+            for name, trivial in self.metrics.items()
+            if name in metrics and trivial is not None
+        ]
+        on_sample = ", on a sample" if self.sampled else ""
+        return f"Against a baseline ({self.predictor}{on_sample}): {'  '.join(pairs)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +60,7 @@ class ClassFigures:
     """Empty unless an example may have several labels."""
 
     def per_class(self) -> list[dict[str, Any]]:
-        """A ratio whose denominator is 0 is None."""
+        """A row of figures for each class. A ratio whose denominator is 0 is None."""
         predicted = [sum(column) for column in zip(*self.confusion, strict=True)]
         rows = []
         for index, (name, row) in enumerate(zip(self.class_names, self.confusion, strict=True)):
@@ -56,11 +86,12 @@ class ClassFigures:
 class Evaluation:
     examples: int
     metrics: dict[str, float]
-    """Under the names that the run gave them, such as `val_loss`."""
+    """The figures, under the names that the run gave them, such as `val_loss`."""
     outputs: dict[str | None, ClassFigures]
-    """A model's only output has no name."""
+    """The figures by output. A model's only output has the name None."""
     notices: tuple[str, ...]
     mistakes: Mistakes | None = None
+    baseline: Baseline | None = None
 
     def as_json(self) -> dict[str, Any]:
         outputs = {name: figures.as_json() for name, figures in self.outputs.items()}
@@ -68,7 +99,12 @@ class Evaluation:
             outputs[found.name]["worst"] = [
                 example.model_dump(exclude={"image"}, exclude_none=True) for example in found.worst
             ]
-        fields = {"examples": self.examples, "metrics": self.metrics, "notices": self.notices}
+        fields: dict[str, Any] = {
+            "examples": self.examples,
+            "metrics": self.metrics,
+            "notices": self.notices,
+        }
+        fields |= {"baseline": self.baseline.model_dump()} if self.baseline else {}
         return strict_json(fields | outputs.get(None, {"outputs": outputs}))
 
 
@@ -80,10 +116,12 @@ def show(evaluation: Evaluation) -> None:
     # Wide enough that no number is ever cut short; a narrow terminal wraps the line itself.
     console = Console(width=10_000, markup=False, highlight=False, emoji=False)
     for notice in evaluation.notices:
-        console.print(notice)
+        console.print(shown(notice))
     metrics = evaluation.metrics
     figures = "  ".join(f"{name} {metrics[name]:.6g}" for name in overall(metrics))
-    console.print(f"{evaluation.examples:,} examples: {figures}")
+    console.print(shown(f"{evaluation.examples:,} examples: {figures}"))
+    if evaluation.baseline:
+        console.print(shown(evaluation.baseline.beside(metrics)))
     for name, output in evaluation.outputs.items():
         if not (rows := output.per_label or output.per_class()):
             continue

@@ -1,6 +1,5 @@
 """Writing predictions in the format that the user chose, as they come."""
 
-import csv
 import itertools
 import json
 import sys
@@ -8,10 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TextIO
+from typing import Any, Self, TextIO, cast
 
 from gacli.errors import UserError
-from gacli.runs.files import as_text, replacing, strict_json
+from gacli.runs.files import replacing, strict_json
+from gacli.runs.spreadsheet import RowWriter
+from gacli.safe_text import escape_controls
 
 Record = dict[str, Any]
 """A text that is still being generated is an iterator of its pieces."""
@@ -31,7 +32,7 @@ _OTHER_SUFFIXES = {
 class Destination:
     format: str
     path: Path | None = None
-    """None is the standard output."""
+    """The file, or None for the standard output."""
 
     @classmethod
     def choose(cls, path: Path | None, asked: str | None, offered: Sequence[str]) -> Self:
@@ -71,10 +72,11 @@ def with_ids(records: Iterable[Record], name: str, ids: Sequence[Any]) -> Iterat
 
 
 def write_records(records: Iterable[Record], destination: Destination) -> int:
-    """Return how many were written. A file appears only once it is whole."""
+    """Write the records, and return their count. A file appears only once it is whole."""
     if destination.path is None:
         try:
-            return write(records, sys.stdout, destination.format)
+            screen = _Terminal() if sys.stdout.isatty() else sys.stdout
+            return write(records, cast(TextIO, screen), destination.format)
         except BrokenPipeError:  # the reader, such as `head`, has had enough
             return 0
     with (
@@ -82,6 +84,16 @@ def write_records(records: Iterable[Record], destination: Destination) -> int:
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         return write(records, file, destination.format)
+
+
+class _Terminal:
+    """The standard output, less the control characters that a terminal would act on."""
+
+    def write(self, text: str) -> int:
+        return sys.stdout.write(escape_controls(text))
+
+    def flush(self) -> None:
+        sys.stdout.flush()
 
 
 @contextmanager
@@ -98,7 +110,7 @@ def creating(path: Path) -> Iterator[Path]:
 
 
 def write(records: Iterable[Record], file: TextIO, format: str) -> int:
-    table = csv.writer(file, delimiter="\t" if format == "tsv" else ",", lineterminator="\n")
+    table = RowWriter(file, "\t" if format == "tsv" else ",")
     count = 0
     for count, record in enumerate(records, start=1):
         if format == "text":
@@ -133,7 +145,7 @@ def cells(record: Record) -> Record:
     """A column per class, and JSON for what is still nested."""
     by_class = {f"p({name})": p for name, p in record.get("probabilities", {}).items()}
     return {
-        name: json.dumps(value, ensure_ascii=False) if isinstance(value, list) else as_text(value)
+        name: json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
         for name, value in (record | by_class).items()
         if name != "probabilities"
     }

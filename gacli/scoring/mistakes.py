@@ -5,24 +5,25 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from gacli.compat.variables import as_single_device
+from gacli.accumulation.micro_batches import MicroBatch
+from gacli.assembly.build import Parts
 from gacli.config.schema import Config
 from gacli.config.schema.section import Target
 from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.data.arrays import ArrayCodec
 from gacli.data.base import Data, Split
 from gacli.data.codec import codec_for
-from gacli.data.splits import chunks
 from gacli.models.build import own_tokenizer
+from gacli.pipeline.blocks import batch_spec
 from gacli.runs.mistakes import PNG_ADDRESS, Example, Mistakes, OutputMistakes
+from gacli.scoring.evaluator import Evaluator, concatenated, subset
 from gacli.tasks.base import Output
-from gacli.tasks.class_scores import log_softmax, logits_of
 from gacli.tasks.head import find_head
+from gacli.tasks.metrics import ConfusionMatrix, labels_and_logits, log_softmax
 from gacli.tasks.segmentation.overlays import as_picture
 
 WORST = 12
@@ -30,15 +31,15 @@ LARGEST_MATRIX = 200
 THUMBNAIL_PIXELS = 96
 SMALLEST_IMAGE_PIXELS = 8
 TEXT_CHARACTERS = 300
-# One device scores these at the end of a run, whatever the layout.
+# A run ends with one more pass over this many examples at most.
 MOST_EXAMPLES = 10_000
 # The outputs of all the examples are held on the host.
 MOST_VALUES = 2**26
 
 
 def is_classifier(output: Output) -> bool:
-    """Whether it gives one class for each example."""
-    is_single = output.problem.target_shape in ((), (1,)) and output.task.has_confusion_matrix
+    """Whether the output gives one class for each example."""
+    is_single = output.problem.target_shape in ((), (1,)) and output.task.lists_mistakes
     return is_single and find_head(output.spec, output.problem) is not None
 
 
@@ -46,46 +47,48 @@ def most_examples(outputs: Sequence[Output]) -> int:
     return MOST_VALUES // sum(int(np.prod(output.spec.shape)) for output in outputs)
 
 
-def score_mistakes(
-    config: Config, model: keras.Model, outputs: Sequence[Output], data: Data, batch_size: int
-) -> Mistakes | None:
+def score_mistakes(config: Config, evaluator: Evaluator) -> Mistakes | None:
     """Apply the model to the validation data, or to evenly spaced examples of a large set."""
-    if not (split := data.validation) or not any(map(is_classifier, outputs)):
+    parts = evaluator.parts
+    outputs, split = parts.outputs, parts.data.validation
+    if not split or not any(map(is_classifier, outputs)):
         return None
     count = min(split.size, MOST_EXAMPLES, most_examples(outputs))
     indices = np.arange(count) * split.size // count
+    targets = tf.nest.map_structure(
+        lambda spec: tf.TensorSpec([None, *spec.shape[1:]], spec.dtype), batch_spec(split, 1)[1]
+    )
+    specs = {one.index: tf.TensorSpec([None, *one.spec.shape]) for one in outputs}
 
-    @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)], autograph=False)
-    def forward(rows: tf.Tensor) -> Any:
-        with tf.device("CPU:0"):
-            x, y, _ = split.fetch(rows)
-        return y, model(data.to_model_input(x), training=False)
+    def rows(batch: MicroBatch) -> Any:
+        predictions = evaluator.outputs(batch)
+        own = {one.index: one.pick(batch.y, predictions)[1] for one in outputs}
+        return batch.y, {
+            index: tf.ensure_shape(tf.cast(one, tf.float32), specs[index].shape)
+            for index, one in own.items()
+        }
 
-    with as_single_device(model.variables):
-        pieces = [
-            tf.nest.map_structure(np.asarray, forward(rows)) for rows in chunks(indices, batch_size)
-        ]
-    scored = tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *pieces)
-    return find_mistakes(config, outputs, data, split, indices, scored, "model.keras")
+    y, by_index = concatenated(evaluator.batches(subset(split, indices), rows, (targets, specs)))
+    scored = y, by_index.get(None, by_index)
+    return find_mistakes(config, parts, split, indices, scored, "model.keras")
 
 
 def find_mistakes(
     config: Config,
-    outputs: Sequence[Output],
-    data: Data,
+    parts: Parts,
     split: Split,
     indices: np.ndarray,
     scored: Sequence[Any],
     model_name: str,
 ) -> Mistakes:
     """`scored` holds the targets and the model's outputs for the examples at `indices`."""
-    found = []
-    for output in filter(is_classifier, outputs):
+    data, found = parts.data, []
+    for output in filter(is_classifier, parts.outputs):
         head, (targets, predictions) = find_head(output.spec, output.problem), output.pick(*scored)
         assert head
-        known = targets.reshape(-1) != IGNORED_LABEL
-        labels = targets.reshape(-1)[known]
-        logits = logits_of(head, predictions).reshape(len(known), -1)[known]
+        labels, logits = labels_and_logits(head, targets, predictions)
+        known = labels != IGNORED_LABEL
+        labels, logits = labels[known], logits[known]
         log_probabilities = log_softmax(logits)
         predicted, names = logits.argmax(axis=-1), output.problem.names_of(logits.shape[-1])
         losses = -log_probabilities[np.arange(len(labels)), labels]
@@ -100,13 +103,14 @@ def find_mistakes(
             for row in np.argsort(-losses, kind="stable")[:WORST]
             if np.isfinite(losses[row])
         ]
-        matrix = np.zeros((len(names),) * 2 if len(names) <= LARGEST_MATRIX else 0, np.int64)
-        if matrix.size:
-            np.add.at(matrix, (labels, predicted), 1)
+        confusion = []
+        if len(names) <= LARGEST_MATRIX:
+            with tf.device("CPU:0"):
+                matrix = ConfusionMatrix.of(head, output.spec.shape)
+                matrix.update_state(tf.constant(targets), tf.constant(predictions))
+            confusion = matrix.result().numpy().tolist()
         found.append(
-            OutputMistakes(
-                name=output.name, class_names=names, confusion=matrix.tolist(), worst=worst
-            )
+            OutputMistakes(name=output.name, class_names=names, confusion=confusion, worst=worst)
         )
     return Mistakes(
         model=model_name,

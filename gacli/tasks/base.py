@@ -1,35 +1,33 @@
 """The `Task`: its targets, its loss and metrics, and the meaning of the model's outputs."""
 
 import abc
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from gacli.config.schema.tasks import TaskConfig
-from gacli.data.base import Data, DataInfo
+from gacli.data.base import Data, DataInfo, Split
 from gacli.data.codec import Codec, Notify
 from gacli.data.named_targets import short_name
 from gacli.data.splits import target_chunks
 from gacli.data.targets import TargetCodec
-from gacli.errors import UserError
 from gacli.models.causal.settings import Settings
 from gacli.models.each_input import EachInput
 from gacli.models.lora import Lora
 from gacli.models.outputs import OutputSpec
 from gacli.models.spec import InputSpec, Problem
-from gacli.runs.evaluation import CLASS_FIGURES
+from gacli.runs.evaluation import ClassFigures
 from gacli.runs.overlays import Overlays
-from gacli.runs.predictions import PredictRequest, Record, creating, with_ids, write_records
+from gacli.runs.predictions import PredictRequest, Record
 from gacli.tasks.head import Head
 
 # Pictures what a trained model makes of a few examples, for the report.
 DrawOverlays = Callable[[keras.Model, Data], Overlays | None]
-Name = TypeVar("Name")
 Decoded = Mapping[str, np.ndarray]
 # Takes the targets and the outputs of every example in a set.
 WholeSetScorer = Callable[[Any, Any], dict[str, float]]
@@ -40,11 +38,11 @@ ReadTargets = Callable[[], Iterable[Any]]
 @dataclass(frozen=True, kw_only=True)
 class Objective:
     loss: keras.losses.Loss
-    """With several outputs, a dict of losses in the order of the outputs."""
+    """With several outputs, it is a dict of losses in the order of the outputs."""
     metrics: list[keras.metrics.Metric]
     score_whole_set: WholeSetScorer | None = None
     whole_set_metrics: tuple[str, ...] = ()
-    """The names that it gives."""
+    """The names of the figures that `score_whole_set` gives."""
     head: Head | None = None
     """Set when the model's outputs score classes."""
     ignores_padding: bool = False
@@ -82,33 +80,67 @@ class Output:
     spec: OutputSpec
     problem: Problem
     name: str | None = None
-    """Its target's name, if there are several."""
-    place: str | int | None = None
-    """Where it stands in what the model returns."""
+    """The target's name, if there are several."""
+    index: str | int | None = None
+    """The output's key or index in what the model returns, if there are several."""
+
+    def targets_in(self, targets: Any) -> Any:
+        return targets if self.name is None else targets[self.name]
 
     def pick(self, targets: Any, predictions: Any) -> tuple[Any, Any]:
-        if self.name is None:
-            return targets, predictions
-        return targets[self.name], predictions[self.place]
+        """This output's own part of the targets and of the predictions."""
+        own = predictions if self.name is None else predictions[self.index]
+        return self.targets_in(targets), own
 
     def prefixed(self, name: str) -> str:
-        """The name of one of its metrics or tensors, among those of all the outputs."""
+        """The name of one of this output's metrics or tensors, among those of all the outputs."""
         return name if self.name is None else f"{short_name(self.name)}_{name}"
 
 
+class Guess(NamedTuple):
+    """A predictor that ignores its inputs, whose scores a model has to beat."""
+
+    description: str
+    """What it predicts, such as "the mean"."""
+    outputs: np.ndarray | None = None
+    """What it returns, in a shape that broadcasts to an example's outputs."""
+    score: Callable[[np.ndarray], dict[str, float]] | None = None
+    """In place of `outputs`, where those would be huge or random: the scores on some targets."""
+
+
+class Report(NamedTuple):
+    """How `gacli evaluate` gets one output's figures for each class."""
+
+    figures: Callable[..., ClassFigures]
+    """Gets the result of `metric` or, without one, the whole set's targets and outputs."""
+    metric: keras.Metric | None = None
+    """Is updated during the pass, so that the outputs need not be kept."""
+
+
+class Apply(Protocol):
+    """Runs a function of the model's inputs over a split, and returns its rows in order."""
+
+    def __call__(self, split: Split, function: Callable[[Any], Any], spec: Any = None) -> Any: ...
+
+
 class Task(abc.ABC):
-    """`gacli.tasks.<task.name>.TASK` is the subclass. Its keys are in `config/schema/tasks.py`."""
+    """`gacli.tasks.<task.name>.TASK` is the subclass. Its keys are in `config/schema/tasks.py`.
+
+    Only `objective` is required. No other code asks which task it has: it calls these hooks.
+    """
 
     target_codec: ClassVar[type[TargetCodec]]
-    class_figures: ClassVar[tuple[str, ...]] = CLASS_FIGURES
-    """What `gacli evaluate` gives for each class, if the task has a confusion matrix."""
-    has_confusion_matrix: ClassVar[bool] = False
-    """Whether `gacli evaluate` counts the predictions for each class."""
+    lists_mistakes: ClassVar[bool] = False
+    """Whether a run keeps its examples of highest loss, where each has one class."""
+    predicts_folds: ClassVar[bool] = True
+    """Whether a run on one fold writes a row for each held-out example."""
     embeds: ClassVar[bool] = False
     """Whether a pretrained text model serves as an encoder, with its own pooling and no head."""
 
     def __init__(self, config: TaskConfig) -> None:
         self.config = config
+
+    # Before training.
 
     @property
     def targets(self) -> TargetCodec:
@@ -123,23 +155,19 @@ class Task(abc.ABC):
         return None
 
     def problem(self, info: DataInfo) -> Problem:
-        """What the model must take and give."""
-        return Problem(
-            task=self.config.name,
-            input_shape=tuple(info.input_shape),
-            input_dtype=info.input_dtype,
-            inputs={
+        """What the model must take and give. A field that `info` has too gets its value."""
+        shared = {one.name for one in fields(Problem)} & {one.name for one in fields(DataInfo)}
+        values = {name: getattr(info, name) for name in shared - {"classes", "outputs"}}
+        values |= {
+            "input_shape": tuple(info.input_shape),
+            "target_shape": tuple(info.target_shape),
+            "class_names": info.class_names or (),
+            "inputs": {
                 name: InputSpec(one["kind"], tuple(one["shape"]), one["dtype"])
                 for name, one in info.inputs.items()
             },
-            target_shape=tuple(info.target_shape),
-            class_names=info.class_names or (),
-            vocabulary_size=info.vocabulary_size,
-            pad_id=info.pad_id,
-            target_mean=info.target_mean,
-            target_deviation=info.target_deviation,
-            class_weights=info.class_weights,
-        )
+        }
+        return Problem(task=self.config.name, **values)
 
     def wrap(
         self,
@@ -149,7 +177,7 @@ class Task(abc.ABC):
         data: Data,
         lora: Lora | None,
     ) -> tuple[keras.Model, OutputSpec, Data]:
-        """The model that the loss scores, what it returns, and the data as it takes it."""
+        """Return the model that the loss scores, its outputs, and the data as it takes it."""
         if not (count := data.inputs_per_example):
             return model, outputs, data
         whole = EachInput(model, outputs.shape)
@@ -162,6 +190,44 @@ class Task(abc.ABC):
     def objective(self, outputs: OutputSpec, problem: Problem) -> Objective:
         """The task's own loss and metrics. Raises `OutputMismatch` if the model does not fit."""
 
+    def token_loss(self, model: keras.Model, loss: keras.Loss) -> Any:
+        """The `TokenCrossEntropy` in the loss or in the model from `wrap`, if there is one."""
+        return None
+
+    def whole_logits_reader(self) -> str | None:
+        """The key, if any, that keeps `token_loss` from forming its logits in chunks."""
+        return None
+
+    def prepare(  # noqa: B027
+        self,
+        model: keras.Model,
+        load_start: Callable[[bool], keras.Model],
+        splits: Sequence[Split],
+        apply: Apply,
+        notify: Notify,
+    ) -> None:
+        """Compute once, on all workers, what the model from `wrap` needs to score `splits`.
+
+        `load_start` gives the model that the run began with, with or without `lora.path`.
+        """
+
+    # For scores.
+
+    def guess(self, output: Output, targets: np.ndarray) -> Guess | None:
+        """The trivial predictor for these training targets: by default, the mean of numbers."""
+        shape = output.spec.shape
+        if targets.dtype.kind != "f" or math.prod(targets.shape[1:]) != math.prod(shape):
+            return None
+        known = ~np.isnan(targets)
+        totals = targets.sum(axis=0, dtype=np.float64, where=known)
+        return Guess("the mean", (totals / np.maximum(known.sum(axis=0), 1)).reshape(shape))
+
+    def report(self, output: Output, notify: Notify) -> Report | None:
+        """The figures for each class that `gacli evaluate` gives, if any."""
+        return None
+
+    # For predictions and exports.
+
     def decode(self, outputs: tf.Tensor, trained: TrainedModel) -> dict[str, tf.Tensor]:
         """Name a batch's outputs, for `export` and `predict`. An .npy holds the first."""
         return {"predictions": tf.cast(outputs, tf.float32)}
@@ -171,54 +237,7 @@ class Task(abc.ABC):
         values = decoded["predictions"]
         return {"prediction": as_numbers(values.reshape(()) if values.size == 1 else values)}
 
-    def predict(self, trained: TrainedModel, request: PredictRequest, notify: Notify) -> int:
-        """Write a prediction for each input, and return how many there were."""
-        source = Path(request.source)
-        results = self.apply(trained, source, notify)
-        if request.destination.format == "npy":
-            return _write_array(results, request)
-        records: Iterator[Record] = (
-            {"input": name} | self.record(decoded, trained, request) for name, decoded in results
-        )
-        if ids := trained.codec.ids(source, request.id_column):
-            records = with_ids(records, *ids)
-        return write_records(records, request.destination)
-
-    def apply(
-        self, trained: TrainedModel, path: Path, notify: Notify
-    ) -> Iterator[tuple[str, Decoded]]:
-        """Yield the name and the decoded outputs of each example in a file or folder."""
-        return self.apply_to(trained, trained.codec.batches(path, trained.micro_batch_size, notify))
-
-    def apply_to(
-        self, trained: TrainedModel, batches: Iterable[tuple[list[Name], Any]]
-    ) -> Iterator[tuple[Name, Decoded]]:
-        """The same for batches of names and of inputs as the model takes them."""
-        specs = tf.nest.map_structure(
-            lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), trained.example
-        )
-
-        @tf.function(input_signature=[specs])
-        def forward(inputs: Any) -> dict[str, tf.Tensor]:
-            return self.decode(trained.model(inputs, training=False), trained)
-
-        for names, inputs in batches:
-            batch = {key: values.numpy() for key, values in forward(inputs).items()}
-            for row, name in enumerate(names):
-                yield name, {key: values[row] for key, values in batch.items()}
-
-
-def _write_array(results: Iterator[tuple[str, Decoded]], request: PredictRequest) -> int:
-    if request.options:
-        flag = next(iter(request.options)).replace("_", "-")
-        raise UserError(f"--{flag} does not apply to an .npy, which holds every value.")
-    rows = [next(iter(decoded.values())) for _, decoded in results]
-    assert request.destination.path
-    with creating(request.destination.path) as scratch, scratch.open("wb") as file:
-        np.save(file, np.array(rows))
-    return len(rows)
-
 
 def as_numbers(values: np.ndarray) -> Any:
-    """Python floats that print with float32's digits, and no more."""
+    """Convert to Python floats that print with float32's digits, and no more."""
     return np.asarray(values).astype(str).astype(float).tolist()

@@ -15,7 +15,7 @@ from gacli.messages import did_you_mean
 from gacli.models.spec import Problem
 from gacli.tasks.base import ReadTargets
 from gacli.tasks.head import Head
-from gacli.tasks.metrics import labels_for
+from gacli.tasks.metrics import distributions_for, labels_for
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Weighting:
         return self.weights is not None or self.smoothing > 0
 
     def targets(self, one_hot: tf.Tensor) -> tf.Tensor:
-        """Smoothed, then multiplied by the true class's weight. A row of zeros stays one."""
+        """Smooth the targets, and multiply them by their class's weight. Zeros stay zeros."""
         if not self:
             return one_hot
         # A model may have more outputs than the data has classes.
@@ -51,7 +51,7 @@ class WeightedCrossEntropy(keras.losses.Loss):
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         logits = self.head.logits(y_pred)
         labels = tf.cast(labels_for(y_true, logits), tf.int32)
-        targets = self.weighting.targets(tf.one_hot(labels, logits.shape[-1]))
+        targets = self.weighting.targets(distributions_for(y_true, logits))
         products = tf.math.multiply_no_nan(tf.nn.log_softmax(logits), targets)
         return with_metadata(-tf.reduce_sum(products, axis=-1), mask=labels != IGNORED_LABEL)
 
@@ -67,15 +67,21 @@ def resolve_weights(
 
 def _balanced(pieces: Iterable[np.ndarray], classes: int) -> tuple[float, ...]:
     """Each class that occurs gets the same total weight, and a label's mean weight is 1."""
-    counts = np.zeros(classes, np.int64)
-    for labels in pieces:
-        counts += np.bincount(labels[labels != IGNORED_LABEL], minlength=classes)
+    counts = sum((class_counts(labels, classes) for labels in pieces), np.zeros(classes))
     share = counts.sum() / max(np.count_nonzero(counts), 1)
     return tuple(float(share / count) if count else 1.0 for count in counts)
 
 
+def class_counts(targets: np.ndarray, classes: int) -> np.ndarray:
+    """How often each class occurs among class numbers, or among distributions over the classes."""
+    if targets.dtype.kind != "f":
+        return np.bincount(targets[targets != IGNORED_LABEL], minlength=classes)
+    counts = targets.reshape(-1, targets.shape[-1]).sum(axis=0, dtype=np.float64)
+    return np.pad(counts, (0, classes - len(counts)))
+
+
 def by_name(given: Mapping[str, float], names: Sequence[str]) -> tuple[float, ...]:
-    """A class that is not named has weight 1."""
+    """The weights in the order of `names`. A class that is not given has weight 1."""
     weights = dict.fromkeys(names, 1.0)
     for name, weight in given.items():
         # YAML turns a bare True or TRUE into true.

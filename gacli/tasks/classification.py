@@ -9,25 +9,50 @@ import tensorflow as tf
 
 from gacli.config.schema.tasks import IGNORED_LABEL, ClassificationConfig
 from gacli.data.base import DataInfo
+from gacli.data.codec import Notify
 from gacli.data.targets import ClassLabels
 from gacli.errors import UserError
 from gacli.models.outputs import OutputSpec, without_last_one
 from gacli.models.spec import Problem
+from gacli.runs.evaluation import CLASS_FIGURES, ClassFigures
 from gacli.runs.predictions import PredictRequest, Record
-from gacli.tasks.base import Decoded, Objective, ReadTargets, Task, TrainedModel, as_numbers
-from gacli.tasks.class_scores import F1, one_against_rest_auc
-from gacli.tasks.class_weights import WeightedCrossEntropy, Weighting, resolve_weights
+from gacli.tasks.base import (
+    Decoded,
+    Guess,
+    Objective,
+    Output,
+    ReadTargets,
+    Report,
+    Task,
+    TrainedModel,
+    as_numbers,
+)
+from gacli.tasks.class_weights import WeightedCrossEntropy, Weighting, class_counts, resolve_weights
 from gacli.tasks.head import Head, classifier_head, find_head
-from gacli.tasks.metrics import TargetMean, labels_for
+from gacli.tasks.metrics import (
+    F1,
+    ConfusionMatrix,
+    TargetMean,
+    are_soft,
+    labels_for,
+    one_against_rest_auc,
+)
+
+# A confusion matrix grows with the square: at this size it takes 800 MB.
+MOST_REPORTED_CLASSES = 10_000
 
 
 class Classification(Task):
     config: ClassificationConfig
     target_codec = ClassLabels
-    has_confusion_matrix = True
+    lists_mistakes = True
 
     def problem(self, info: DataInfo) -> Problem:
-        return replace(super().problem(info), classes=max(info.classes or 0, 2))
+        problem = replace(super().problem(info), classes=max(info.classes or 0, 2))
+        # Soft labels have an axis of classes, which is no part of the labels' own shape.
+        return replace(
+            problem, target_shape=problem.target_shape[: -1 if info.soft_labels else None]
+        )
 
     def class_weights(self, info: DataInfo, read: ReadTargets) -> tuple[float, ...] | None:
         return resolve_weights(self.config.class_weights, self.problem(info), read)
@@ -37,7 +62,7 @@ class Classification(Task):
         weighting = Weighting(problem.class_weights, self.config.label_smoothing)
         metrics: list[keras.Metric] = [Accuracy(head)]
         if "macro_f1" in named:
-            metrics.append(F1(head, 2 if head.is_binary else outputs.shape[-1]))
+            metrics.append(F1(head, head.classes(outputs.shape)))
         if (has_auc := "auc" in named) and without_last_one(problem.target_shape):
             raise UserError(
                 f"task.metrics: auc needs one label for each example, and these have shape "
@@ -51,6 +76,12 @@ class Classification(Task):
             head=head,
             ignores_padding=True,
         )
+
+    def guess(self, output: Output, targets: np.ndarray) -> Guess | None:
+        return commonest_class(output, targets)
+
+    def report(self, output: Output, notify: Notify) -> Report | None:
+        return confusion_report(output, CLASS_FIGURES, notify)
 
     def decode(self, outputs: tf.Tensor, trained: TrainedModel) -> dict[str, tf.Tensor]:
         if not (head := find_head(trained.outputs, trained.problem)):
@@ -68,6 +99,32 @@ class Classification(Task):
 TASK = Classification
 
 
+def commonest_class(output: Output, targets: np.ndarray) -> Guess | None:
+    """The predictor that gives each class its share of the training labels."""
+    if not (head := find_head(output.spec, output.problem)):
+        return None
+    counts = class_counts(targets, head.classes(output.spec.shape))
+    return Guess("the commonest class", head.outputs_for(counts))
+
+
+def confusion_report(output: Output, figures: tuple[str, ...], notify: Notify) -> Report | None:
+    """A confusion matrix, and the `figures` that follow from it for each class."""
+    if not (head := find_head(output.spec, output.problem)):
+        return None
+    if (output.problem.classes or 0) > MOST_REPORTED_CLASSES:
+        notify(
+            f"Figures per class are left out, as there are over {MOST_REPORTED_CLASSES:,} classes."
+        )
+        return None
+
+    def counted(matrix: tf.Tensor) -> ClassFigures:
+        confusion = matrix.numpy().tolist()
+        names = output.problem.names_of(len(confusion))
+        return ClassFigures(class_names=names, confusion=confusion, class_figures=figures)
+
+    return Report(counted, ConfusionMatrix.of(head, output.spec.shape))
+
+
 class CrossEntropy(keras.losses.SparseCategoricalCrossentropy):
     loss_scope = "example"
 
@@ -79,6 +136,8 @@ class CrossEntropy(keras.losses.SparseCategoricalCrossentropy):
 
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         logits = self.head.logits(y_pred)
+        if are_soft(y_true, logits):
+            return WeightedCrossEntropy(self.head, Weighting()).call(y_true, y_pred)
         return super().call(labels_for(y_true, logits), logits)
 
 

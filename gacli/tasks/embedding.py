@@ -9,16 +9,16 @@ import tensorflow as tf
 
 from gacli.config.schema.tasks import EmbeddingConfig
 from gacli.data.base import DataInfo
-from gacli.data.codec import Notify
-from gacli.data.identities import Identities
+from gacli.data.targets import Identities
 from gacli.data.text import TextCodec
 from gacli.errors import UserError
 from gacli.models.outputs import OutputMismatch, OutputSpec
 from gacli.models.spec import Problem
 from gacli.runs.predictions import PredictRequest, Record
-from gacli.tasks.base import Decoded, Objective, Task, TrainedModel, as_numbers
+from gacli.tasks.base import Decoded, Guess, Objective, Output, Task, TrainedModel, as_numbers
 from gacli.tasks.contrastive import Contrastive, InBatchNegatives, SupervisedContrastive
-from gacli.tasks.retrieval import retrieval_scores
+from gacli.tasks.predictor import Predictor
+from gacli.tasks.retrieval import chance_scores, retrieval_scores
 
 DEFAULT_DIMENSIONS = 128
 
@@ -64,6 +64,13 @@ class Embedding(Task):
             )
         return SupervisedContrastive(config.scale, config.learn_scale)
 
+    def guess(self, output: Output, targets: np.ndarray) -> Guess | None:
+        shape = output.spec.shape
+        if len(shape) not in (1, 2):  # The user's own loss may take other outputs.
+            return None
+        columns = shape[0] if len(shape) == 2 else 1
+        return Guess("a random ranking", score=lambda ids: chance_scores(ids, columns))
+
     def decode(self, outputs: tf.Tensor, trained: TrainedModel) -> dict[str, tf.Tensor]:
         return {"embedding": tf.cast(outputs, tf.float32)}
 
@@ -73,18 +80,23 @@ class Embedding(Task):
             return {"embedding": as_numbers(vector)}
         return {f"embedding_{i}": value for i, value in enumerate(as_numbers(np.ravel(vector)))}
 
-    def predict(self, trained: TrainedModel, request: PredictRequest, notify: Notify) -> int:
-        if (column := request.options.get("column")) is not None:
-            if not isinstance(trained.codec, TextCodec):
+
+class ColumnPredictor(Predictor):
+    """Embeds the texts of the column that `--column` names."""
+
+    def write(self) -> int:
+        if (column := self.request.options.get("column")) is not None:
+            if not isinstance(self.trained.codec, TextCodec):
                 raise UserError("--column names the texts to embed, and this run read no texts.")
-            codec = copy.copy(trained.codec)
+            codec = copy.copy(self.trained.codec)
             options = codec.info.preprocessing | {"input": column, "format": "auto"}
             codec.info = replace(codec.info, preprocessing=options)
-            trained, request = replace(trained, codec=codec), replace(request, options={})
-        return super().predict(trained, request, notify)
+            self.trained = replace(self.trained, codec=codec)
+            self.request = replace(self.request, options={})
+        return super().write()
 
 
-TASK = Embedding
+TASK, PREDICTOR = Embedding, ColumnPredictor
 
 
 class LearnedScale(keras.Metric):

@@ -2,6 +2,7 @@
 
 import enum
 
+import numpy as np
 import tensorflow as tf
 
 from gacli.compat.layers import logits_behind
@@ -26,6 +27,19 @@ class Head(enum.Enum):
     def is_binary(self) -> bool:
         return self in (Head.BINARY_LOGIT, Head.SIGMOID)
 
+    def classes(self, outputs: tuple[int, ...]) -> int:
+        """How many classes it scores, given the shape of one example's outputs."""
+        return 2 if self.is_binary else outputs[-1]
+
+    def outputs_for(self, counts: np.ndarray) -> np.ndarray:
+        """The outputs that give each class, along the last axis, its share of `counts`."""
+        # A class that training lacks counts as half an example, so that its loss is finite.
+        counts = np.where(counts > 0, counts, 0.5)
+        shares = counts / counts.sum(axis=-1, keepdims=True)
+        if self.gives_probabilities:
+            return shares[..., 1] if self.is_binary else shares
+        return np.log(shares[..., 1] / shares[..., 0] if self.is_binary else shares)
+
     def logits(self, outputs: tf.Tensor) -> tf.Tensor:
         """Float32 logits with the classes on the last axis. A binary head has two classes."""
         behind = logits_behind(outputs) if self.gives_probabilities else outputs
@@ -42,7 +56,7 @@ class Head(enum.Enum):
 
 
 def find_head(outputs: OutputSpec, problem: Problem) -> Head | None:
-    """None if the outputs do not score the classes, which a user's own loss may allow."""
+    """The head, or None if the outputs score no classes, which a user's own loss may allow."""
     try:
         return classifier_head(outputs, problem)
     except OutputMismatch:
@@ -77,7 +91,7 @@ def classifier_head(outputs: OutputSpec, problem: Problem) -> Head:
         )
     if outputs.activation == "softmax":
         raise OutputMismatch(
-            "The model ends in a softmax with one output per label. Give one-hot labels as class "
-            "numbers (labels.argmax(-1)); for labels that are each 0 or 1, end in a sigmoid."
+            "The model ends in a softmax with one output per label. For labels that are each 0 or "
+            "1, end it in a sigmoid."
         )
     return Head.SIGMOID if outputs.activation else Head.BINARY_LOGIT

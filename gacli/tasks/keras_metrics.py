@@ -13,7 +13,7 @@ from keras import metrics
 from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.errors import UserError
 from gacli.tasks.head import Head
-from gacli.tasks.metrics import labels_for, weights_of
+from gacli.tasks.metrics import are_soft, distributions_for, labels_for, weights_of
 
 Predictions = Literal["classes", "logits", "probabilities"]
 
@@ -40,7 +40,7 @@ _MULTICLASS: dict[type[keras.Metric], tuple[bool, Predictions]] = {
 
 
 def adapted(metric: keras.Metric, head: Head, classes: int, labels: int, key: str) -> keras.Metric:
-    """`labels` is how many an example has. A metric that is not Keras's own comes back as it is."""
+    """Wrap one of Keras's own metrics, and return any other. An example has `labels` labels."""
     if not isinstance(metric, (*_BINARY, metrics.IoU)) and type(metric) not in _MULTICLASS:
         return metric
     config, name = metric.get_config(), type(metric).__name__
@@ -128,11 +128,12 @@ class MulticlassInputs(_Adapter):
             predictions = tf.argmax(predictions, axis=-1, output_type=tf.int32)
         elif self._form == "probabilities":
             predictions = tf.nn.softmax(predictions)
-        self.metric.update_state(
-            tf.one_hot(labels, classes) if self._one_hot else labels,
-            predictions,
-            _typed_for(self.metric, tf.reshape(weights, [-1])),
-        )
+        if self._one_hot and are_soft(y_true := tf.convert_to_tensor(y_true), logits):
+            labels = tf.reshape(distributions_for(y_true, logits), [-1, classes])
+        elif self._one_hot:
+            labels = tf.one_hot(labels, classes)
+        weights = _typed_for(self.metric, tf.reshape(weights, [-1]))
+        self.metric.update_state(labels, predictions, weights)
 
 
 def _typed_for(metric: keras.Metric, weights: tf.Tensor) -> tf.Tensor:

@@ -1,28 +1,33 @@
 """`task=language_model`: each next token of a text."""
 
+import math
 from dataclasses import replace
 from typing import ClassVar
 
+import keras
+import numpy as np
 import tensorflow as tf
 
-from gacli.config.schema.tasks import LanguageModelConfig
+from gacli.config.schema.tasks import IGNORED_LABEL, LanguageModelConfig
 from gacli.data.base import DataInfo
 from gacli.data.chat import ChatCodec
-from gacli.data.codec import Notify
 from gacli.data.targets import NextTokens
 from gacli.models.outputs import OutputSpec
 from gacli.models.spec import Problem
-from gacli.runs.predictions import PredictRequest, write_records
-from gacli.tasks.base import Objective, Task, TrainedModel
+from gacli.runs.predictions import write_records
+from gacli.tasks.base import Guess, Objective, Output, Task, TrainedModel
+from gacli.tasks.class_weights import class_counts
 from gacli.tasks.generation import continuations, replies
-from gacli.tasks.head import classifier_head, find_head
+from gacli.tasks.head import Head, classifier_head, find_head
 from gacli.tasks.logits import TokenCrossEntropy
 from gacli.tasks.metrics import TargetMean
+from gacli.tasks.predictor import Predictor
 
 
 class LanguageModel(Task):
     config: LanguageModelConfig
     target_codec: ClassVar[type[NextTokens]] = NextTokens
+    predicts_folds = False
 
     @property
     def targets(self) -> NextTokens:
@@ -36,11 +41,38 @@ class LanguageModel(Task):
         loss = TokenCrossEntropy(head)
         return Objective(loss=loss, metrics=[Perplexity(loss)], head=head, ignores_padding=True)
 
+    def token_loss(self, model: keras.Model, loss: keras.Loss) -> TokenCrossEntropy | None:
+        return loss if isinstance(loss, TokenCrossEntropy) else None
+
+    def whole_logits_reader(self) -> str | None:
+        config = self.config
+        readers = {
+            "task.loss": config.loss,
+            "task.metrics": config.metrics,
+            "task.loss_scope=batch": config.loss_scope == "batch",
+        }
+        return next((key for key, is_set in readers.items() if is_set), None)
+
+    def guess(self, output: Output, targets: np.ndarray) -> Guess | None:
+        log_shares = Head.LOGITS.outputs_for(class_counts(targets, output.problem.classes or 0))
+
+        def score(tokens: np.ndarray) -> dict[str, float]:
+            losses = -log_shares[tokens[tokens != IGNORED_LABEL]]
+            loss = float(losses.mean()) if losses.size else math.nan
+            return {"loss": loss, "perplexity": math.exp(loss)}
+
+        return Guess("each token's frequency", score=score)
+
     def decode(self, outputs: tf.Tensor, trained: TrainedModel) -> dict[str, tf.Tensor]:
         head = find_head(trained.outputs, trained.problem)
         return {"logits": head.logits(outputs)} if head else super().decode(outputs, trained)
 
-    def predict(self, trained: TrainedModel, request: PredictRequest, notify: Notify) -> int:
+
+class Generator(Predictor):
+    """Continues prompts, or replies to chats."""
+
+    def write(self) -> int:
+        trained, request = self.trained, self.request
         if isinstance(trained.codec, ChatCodec):
             records = replies(trained, trained.codec, request.source, **request.options)
             if request.destination.format == "text":  # A reply does not run on from its prompt.
@@ -50,7 +82,7 @@ class LanguageModel(Task):
         return write_records(records, request.destination)
 
 
-TASK = LanguageModel
+TASK, PREDICTOR = LanguageModel, Generator
 
 
 class Perplexity(TargetMean):

@@ -2,23 +2,32 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from gacli.config.schema.tasks import IGNORED_LABEL, MultiLabelConfig
 from gacli.data.base import DataInfo
+from gacli.data.codec import Notify
 from gacli.data.label_sets import LabelSets
 from gacli.models.outputs import OutputMismatch, OutputSpec
 from gacli.models.spec import Problem
-from gacli.runs.evaluation import ratio
+from gacli.runs.evaluation import ClassFigures, ratio
 from gacli.runs.predictions import PredictRequest, Record
-from gacli.tasks.base import Decoded, Objective, ReadTargets, Task, TrainedModel, as_numbers
-from gacli.tasks.class_scores import F1, area_under_roc, logits_of, mean_of_known
+from gacli.tasks.base import (
+    Decoded,
+    Guess,
+    Objective,
+    Output,
+    ReadTargets,
+    Report,
+    Task,
+    TrainedModel,
+    as_numbers,
+)
 from gacli.tasks.class_weights import WeightedCrossEntropy, Weighting, by_name
 from gacli.tasks.head import Head
-from gacli.tasks.metrics import TargetMean
+from gacli.tasks.metrics import F1, TargetMean, area_under_roc, logits_of, mean_of_known
 
 
 class MultiLabel(Task):
@@ -29,7 +38,7 @@ class MultiLabel(Task):
         return LabelSets(self.config.name, self.config.separator)
 
     def class_weights(self, info: DataInfo, read: ReadTargets) -> tuple[float, ...] | None:
-        """Each multiplies the loss of the examples to which its label applies."""
+        """A label's weight multiplies the loss of the examples to which its label applies."""
         if (given := self.config.class_weights) != "balanced":
             names = self.problem(info).names_of(info.target_shape[0])
             return by_name(given, names) if given else None
@@ -50,12 +59,19 @@ class MultiLabel(Task):
             ignores_padding=True,
         )
 
-    def per_label(
-        self, outputs: OutputSpec, problem: Problem, targets: np.ndarray, predictions: np.ndarray
-    ) -> list[dict[str, Any]]:
-        """Each label's figures on a whole set, for `gacli evaluate`."""
-        if not (head := _find_head(outputs, problem)):
-            return []
+    def guess(self, output: Output, targets: np.ndarray) -> Guess | None:
+        if not (head := _find_head(output.spec, output.problem)):
+            return None
+        counts = np.stack([(targets == answer).sum(axis=0) for answer in (0, 1)], axis=-1)
+        return Guess("each label's frequency", head.outputs_for(counts))
+
+    def report(self, output: Output, notify: Notify) -> Report | None:
+        head = _find_head(output.spec, output.problem)
+        return head and Report(partial(self._per_label, head, output.problem))
+
+    def _per_label(
+        self, head: Head, problem: Problem, targets: np.ndarray, predictions: np.ndarray
+    ) -> ClassFigures:
         scores = logits_of(head, predictions)[..., 1]
         rows = []
         for name, true, score in zip(
@@ -74,7 +90,7 @@ class MultiLabel(Task):
                     "support": support,
                 }
             )
-        return rows
+        return ClassFigures(per_label=rows)
 
     def decode(self, outputs: tf.Tensor, trained: TrainedModel) -> dict[str, tf.Tensor]:
         if not (head := _find_head(trained.outputs, trained.problem)):
@@ -88,7 +104,7 @@ class MultiLabel(Task):
             return super().record(decoded, trained, request)
         names = trained.class_names(len(probabilities))
         return {
-            "labels": [names[place] for place in np.flatnonzero(decoded["labels"])],
+            "labels": [names[index] for index in np.flatnonzero(decoded["labels"])],
             "probabilities": dict(zip(names, as_numbers(probabilities), strict=True)),
         }
 
@@ -122,7 +138,7 @@ class LabelF1(F1):
 
 
 def _find_head(outputs: OutputSpec, problem: Problem) -> Head | None:
-    """None if the outputs do not score the labels, which a user's own loss may allow."""
+    """The head, or None if the outputs score no labels, which a user's own loss may allow."""
     try:
         return _head(outputs, problem)
     except OutputMismatch:

@@ -13,13 +13,13 @@ import tensorflow as tf
 from gacli.accumulation.objective import loss_variables
 from gacli.compat.variables import restoring
 from gacli.config.schema.section import Target
-from gacli.config.schema.tasks import TaskConfig
+from gacli.config.schema.tasks import IGNORED_LABEL, TaskConfig
 from gacli.errors import UserError
 from gacli.models.instantiate import describe, instantiate, resolved
 from gacli.models.outputs import OutputMismatch, OutputSpec
 from gacli.models.spec import Problem
 from gacli.tasks import make_task
-from gacli.tasks.base import Objective
+from gacli.tasks.base import Objective, Output
 from gacli.tasks.keras_metrics import adapted
 from gacli.tasks.metrics import metric_results
 
@@ -41,7 +41,7 @@ class FunctionLoss(keras.losses.Loss):
 
 
 def objective(task: TaskConfig, outputs: OutputSpec, problem: Problem, targets: Any) -> Objective:
-    """`targets` is a small batch of them, on which the user's loss and metrics are tried."""
+    """The task's objective with the user's loss and metrics, which are tried on `targets`."""
     if outputs.named:  # That task comes back here for each output.
         return make_task(task).objective(outputs, problem)
     given = {index: one for index, one in enumerate(task.metrics) if isinstance(one, Target)}
@@ -132,3 +132,39 @@ def attempt(key: str, predictions: tf.Tensor, call: Callable[[], Any]) -> Any:
             f"{key} fails on the data's labels and the model's outputs, of shape "
             f"{tuple(predictions.shape[1:])} per example. {describe(error)}"
         ) from error
+
+
+class OfOutput(keras.metrics.Metric):
+    """Gives `metric` one output, and puts the output's name before its own."""
+
+    def __init__(self, metric: keras.metrics.Metric, output: Output) -> None:
+        super().__init__(name=output.prefixed(metric.name))
+        self.metric, self.output = metric, output
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        targets, outputs = self.output.pick(y_true, y_pred)
+        if targets.dtype.is_floating:
+            targets, known = known_targets(targets, has_classes=False)
+            counted = all_over_last_axes(known, 1)
+        else:  # Metrics of classes leave out each label of -1 by themselves.
+            counted = ~all_over_last_axes(targets == IGNORED_LABEL, 1)
+        weights = tf.cast(counted, tf.float32)
+        if sample_weight is not None:
+            weights *= tf.cast(sample_weight, tf.float32)
+        self.metric.update_state(targets, outputs, sample_weight=weights)
+
+    def result(self) -> Any:
+        result = self.metric.result()
+        if not isinstance(result, dict):
+            return result
+        return {self.output.prefixed(name): value for name, value in result.items()}
+
+
+def known_targets(targets: tf.Tensor, has_classes: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    """The targets with a harmless value for each missing one, and whether each is known."""
+    known = targets != IGNORED_LABEL if has_classes else ~tf.math.is_nan(targets)
+    return tf.where(known, targets, tf.cast(0 if has_classes else 1, targets.dtype)), known
+
+
+def all_over_last_axes(flags: tf.Tensor, rank: int) -> tf.Tensor:
+    return tf.reduce_all(flags, axis=list(range(rank, flags.shape.rank)))

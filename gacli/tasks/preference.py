@@ -1,22 +1,27 @@
 """`task=preference`: direct preference optimisation (DPO). The model is in `rewards.py`."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from gacli.config.schema.tasks import PreferenceConfig
-from gacli.data.base import Data
+from gacli.data.base import Data, Split
+from gacli.data.codec import Notify
 from gacli.data.targets import Preferences
 from gacli.errors import UserError
+from gacli.messages import counted
 from gacli.models.lora import Lora
 from gacli.models.outputs import OutputSpec
 from gacli.models.spec import Problem
-from gacli.tasks.base import Objective
+from gacli.tasks.base import Apply, Guess, Objective, Output
 from gacli.tasks.head import classifier_head
-from gacli.tasks.language_model import LanguageModel
+from gacli.tasks.language_model import Generator, LanguageModel
+from gacli.tasks.logits import TokenCrossEntropy
 from gacli.tasks.metrics import TargetMean
-from gacli.tasks.rewards import Rewards, as_reward_inputs
+from gacli.tasks.rewards import ROUNDING, Rewards, as_reward_inputs
 
 
 class Preference(LanguageModel):
@@ -40,6 +45,8 @@ class Preference(LanguageModel):
             )
         examples = sum(split.size for split in data.splits)
         head = classifier_head(outputs, problem)
+        if lora and self.config.reference == "start":
+            lora.keep_start()
         rewards = Rewards(model, head, self.config.beta, lora, examples)
         data = replace(data, notices=(*data.notices, *rewards.notices))
         return rewards, OutputSpec((2,)), as_reward_inputs(data)
@@ -48,8 +55,40 @@ class Preference(LanguageModel):
         metrics = [RewardMargin(), RewardAccuracy()]
         return Objective(loss=PreferenceLoss(), metrics=metrics, ignores_padding=True)
 
+    def token_loss(self, model: keras.Model, loss: keras.Loss) -> TokenCrossEntropy | None:
+        return model.cross_entropy
 
-TASK = Preference
+    def whole_logits_reader(self) -> str | None:
+        return None  # The user's loss and metrics get the rewards.
+
+    def prepare(
+        self,
+        model: keras.Model,
+        load_start: Callable[[bool], keras.Model],
+        splits: Sequence[Split],
+        apply: Apply,
+        notify: Notify,
+    ) -> None:
+        """Fill the table of the reference's log-probabilities, unless LoRA makes it needless."""
+        if model.table is None:
+            return
+        reference = load_start(self.config.reference == "start")
+        pairs = counted(sum(split.size for split in splits), "pair")
+        notify(f"Scoring {pairs} with the reference model.")
+        table = np.zeros(model.table.shape, np.float32)
+        spec = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None, 2])
+        for split in splits:
+            rows, values = apply(
+                split, lambda x: (x["row"], model.log_probabilities(reference, x)), spec
+            )
+            table[rows] = values
+        model.table.assign(table)
+
+    def guess(self, output: Output, targets: np.ndarray) -> Guess | None:
+        return Guess("no preference", np.zeros(2))
+
+
+TASK, PREDICTOR = Preference, Generator
 
 
 def margins(rewards: tf.Tensor) -> tf.Tensor:
@@ -78,10 +117,12 @@ class RewardMargin(TargetMean):
 
 
 class RewardAccuracy(TargetMean):
-    """The share of pairs whose chosen reply has the higher reward."""
+    """The share of pairs whose chosen reply has the higher reward. A tie counts as half."""
 
     def __init__(self) -> None:
         super().__init__(name="reward_accuracy")
 
     def score(self, targets: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return tf.cast(margins(outputs) > 0, tf.float32), tf.ones_like(targets)
+        margin = margins(outputs)
+        is_tie = tf.abs(margin) <= getattr(outputs, ROUNDING, 0.0)
+        return tf.where(is_tie, 0.5, tf.cast(margin > 0, tf.float32)), tf.ones_like(targets)

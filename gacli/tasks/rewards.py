@@ -8,10 +8,18 @@ import tensorflow as tf
 
 from gacli.compat.layers import all_layers, call_model
 from gacli.compat.variables import unrecorded
+from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.data.base import Data, Examples, Split
 from gacli.models.lora import Lora
 from gacli.tasks.head import Head
 from gacli.tasks.logits import TokenCrossEntropy
+from gacli.tasks.logits.projection import runs_on_cpu
+
+# The attribute of the rewards' tensor that holds, for each pair, the largest margin that is a tie.
+ROUNDING = "rounding"
+# The error in one token's log-probability by compute type, and the relative error in their sum.
+TOKEN_ROUNDING = {"float32": 2e-5, "float16": 2**-10, "bfloat16": 2**-7}
+SUM_ROUNDING = 2**-21
 
 OWN_DROPOUT = (
     "DPO runs the model without its own dropout, which would be noise in every reward. "
@@ -20,10 +28,10 @@ OWN_DROPOUT = (
 
 
 class Rewards(keras.Model):
-    """From the inputs of `as_reward_inputs` to the rewards of the chosen and the rejected reply.
+    """Maps the inputs of `as_reward_inputs` to the rewards of the chosen and the rejected reply.
 
-    With `lora`, the reference is the model with its adapters off. Without, its log-probabilities
-    are a table. That is a variable, so checkpoints keep it, and it must be filled before use.
+    With `lora`, the reference is the model with its starting adapters. Without, the reference's
+    log-probabilities are a table, which checkpoints keep and `Preference.prepare` fills.
     """
 
     def __init__(
@@ -32,6 +40,10 @@ class Rewards(keras.Model):
         super().__init__(name="rewards", dtype="float32")
         self.model, self.beta, self.lora = model, beta, lora
         self.cross_entropy = TokenCrossEntropy(head)
+        types = {layer.compute_dtype for layer in all_layers(model)}
+        if tf.config.experimental.tensor_float_32_execution_enabled() and not runs_on_cpu():
+            types.add("float16")  # TF32 has as many digits.
+        self._token_rounding = max(TOKEN_ROUNDING.get(dtype, 0) for dtype in types)
         self.table = None
         if lora is None:
             self.table = self.add_weight((examples, 2), "zeros", trainable=False, name="reference")
@@ -45,16 +57,26 @@ class Rewards(keras.Model):
 
     def call(self, pairs: dict[str, tf.Tensor], training: bool = False) -> tf.Tensor:
         if self.lora is None:
+            reference = tf.gather(self.table, pairs["row"])
             policy = self.log_probabilities(self.model, pairs)
-            return self.beta * (policy - tf.gather(self.table, pairs["row"]))
-        # The scope drops any loss that the reference's layers add.
-        with self.lora.setting(is_on=False), keras.StatelessScope(), unrecorded():
-            reference = tf.stop_gradient(self.log_probabilities(self.model, pairs))
-        with self.lora.setting(drops=bool(training)):
-            return self.beta * (self.log_probabilities(self.model, pairs) - reference)
+        else:
+            # The scope drops any loss that the reference's layers add.
+            with self.lora.as_reference(), keras.StatelessScope(), unrecorded():
+                reference = tf.stop_gradient(self.log_probabilities(self.model, pairs))
+            with self.lora.setting(drops=bool(training)):
+                policy = self.log_probabilities(self.model, pairs)
+        rewards = self.beta * (policy - reference)
+        setattr(rewards, ROUNDING, self.beta * self._rounding(pairs["targets"], reference))
+        return rewards
+
+    def _rounding(self, targets: tf.Tensor, reference: tf.Tensor) -> tf.Tensor:
+        """How far rounding alone can move each pair's log-ratios, as between two layouts."""
+        tokens = tf.reduce_sum(tf.cast(targets != IGNORED_LABEL, tf.float32), axis=(1, 2))
+        of_sums = SUM_ROUNDING * tf.reduce_sum(tf.abs(reference), axis=1)
+        return self._token_rounding * tf.sqrt(tokens) + of_sums
 
     def log_probabilities(self, model: keras.Model, pairs: dict[str, tf.Tensor]) -> tf.Tensor:
-        """Of each reply, summed over its tokens."""
+        """Each reply's log-probability, summed over its tokens."""
         length = keras.ops.shape(pairs["tokens"])[-1]
         # A pair's texts stay consecutive, so its random draws are the same on every layout.
         tokens, targets = (tf.reshape(pairs[key], (-1, length)) for key in ("tokens", "targets"))

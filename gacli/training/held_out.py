@@ -1,6 +1,8 @@
-"""What a run does with held-out examples once it has ended: the test, and a fold's predictions."""
+"""What a run does with its held-out examples once it has ended."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import keras
@@ -9,72 +11,80 @@ import tensorflow as tf
 
 from gacli.assembly.adapter_file import read_adapters
 from gacli.assembly.build import Parts, outputs_of, sample
-from gacli.assembly.loss_weights import load_loss_weights
+from gacli.assembly.loss_weights import lacks_loss_weights, load_loss_weights
 from gacli.assembly.position import Position
 from gacli.assembly.variables import snapshot
 from gacli.compat.compiled import uncompiled
-from gacli.compat.variables import as_single_device
-from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
 from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.data.arrays import ArrayCodec
 from gacli.data.base import Data, DataInfo, Split
-from gacli.data.splits import chunks
 from gacli.models.lora import changing_weights
 from gacli.runs.class_metrics import overall
 from gacli.runs.events import Notice
+from gacli.runs.files import writing
 from gacli.runs.folder import RunFolder
 from gacli.runs.integrity import find_damage
 from gacli.runs.predictions import Destination, PredictRequest, Record, write_records
-from gacli.scoring.evaluation import Evaluator, fresh_metrics
-from gacli.strategies.context import DistributedContext
-from gacli.tasks import make_task
+from gacli.scoring.baseline import score_baseline
+from gacli.scoring.evaluator import Evaluator
+from gacli.scoring.mistakes import score_mistakes
 from gacli.tasks.base import TrainedModel, as_numbers
 from gacli.training.checkpoints import broadcast_checkpoint
-from gacli.training.engine import Engine
 
 
-def finish_held_out(
-    config: Config,
-    parts: Parts,
-    engine: Engine,
-    plan: BatchPlan,
-    dist: DistributedContext,
-    folder: RunFolder,
-    position: Position,
+def score_held_out(
+    config: Config, evaluator: Evaluator, folder: RunFolder, position: Position
 ) -> list[Notice]:
-    """Add the best model's figures on the test split to the position's metrics.
+    """Write the mistakes, a fold's predictions and the baseline, and score the test split.
 
-    All workers must call it, once the last model is saved.
+    All workers must call it, once the last model is saved. The test's figures go to `position`.
     """
-    if config.dataset.fold is not None and dist.is_chief:
-        _write_out_of_fold(config, parts, plan.micro_batch_size, folder)
-    if not parts.data.test:
-        return []
+    parts, is_chief = evaluator.parts, evaluator.dist.is_chief
+    data, lines = parts.data, []
+    if (mistakes := score_mistakes(config, evaluator)) and is_chief:
+        with writing(folder.path):
+            mistakes.write(folder.mistakes)
+    if config.dataset.fold is not None and data.validation and parts.task.predicts_folds:
+        _write_out_of_fold(config, evaluator, data.validation, folder)
+    splits = {"val_": data.validation} if data.validation else {"": data.train}
+    if data.test:
+        lines.append(_score_test(evaluator, data.test, folder, position))
+        splits["test_"] = data.test
+    if is_chief and (baseline := score_baseline(parts, evaluator.scorer.forward.losses, splits)):
+        with writing(folder.path):
+            folder.update_result(baseline=baseline.model_dump())
+        lines.append(baseline.beside(position.metrics))
+    return [Notice(line) for line in lines]
 
-    weights = [*changing_weights(parts.saved_model), *engine.loss_variables]
+
+def _score_test(evaluator: Evaluator, split: Split, folder: RunFolder, position: Position) -> str:
+    """Add the best model's figures to the position's metrics, and return a line with them."""
+    parts, dist, of_loss = (
+        evaluator.parts,
+        evaluator.dist,
+        evaluator.scorer.forward.losses.variables,
+    )
+    weights = [*changing_weights(parts.saved_model), *of_loss]
     restore = snapshot(weights, dist.strategy)
     # Only the chief has the run's files.
-    has_best = dist.is_chief and bool(position.best_step) and _load_best(parts, engine, folder)
+    has_best = dist.is_chief and bool(position.best_step) and _load_best(parts, of_loss, folder)
     if dist.workers > 1:
         best = {str(i): weight.numpy() for i, weight in enumerate(weights)} if has_best else None
         for index, value in (broadcast_checkpoint(dist, best) or {}).items():
             weights[int(index)].assign(value)
-    evaluator = Evaluator(engine.scorer, parts.data.test, plan, dist, parts.score_whole_set)
-    try:
-        with fresh_metrics(parts.metrics, dist.strategy):
-            scores = {f"test_{name}": value for name, value in evaluator.run().items()}
-    finally:
-        evaluator.close()
+    scores = {f"test_{name}": value for name, value in evaluator.score(split).items()}
     restore()
     position.metrics |= scores
     model = f"the best model, of step {position.best_step:,}" if has_best else "the last model"
     figures = "  ".join(f"{name} {scores[name]:.4g}" for name in overall(scores))
-    return [Notice(f"The test split, with {model}: {figures}")]
+    return f"The test split, with {model}: {figures}"
 
 
-def _load_best(parts: Parts, engine: Engine, folder: RunFolder) -> bool:
-    """Returns False if the file was lost, which the resume has warned of."""
+def _load_best(parts: Parts, of_loss: Sequence[keras.Variable], folder: RunFolder) -> bool:
+    """Load the best weights. Return False if one of their files was lost."""
+    if lacks_loss_weights(of_loss, folder.best_model):
+        return False
     if parts.lora and folder.best_adapters.exists():
         _, arrays = read_adapters(folder.best_adapters)
         for name, weight in parts.lora.weights.items():
@@ -84,43 +94,46 @@ def _load_best(parts: Parts, engine: Engine, folder: RunFolder) -> bool:
     else:
         with uncompiled(parts.saved_model):
             keras.Model.load_weights(parts.saved_model, folder.best_model)
-    load_loss_weights(engine.loss_variables, folder.best_model)
+    load_loss_weights(of_loss, folder.best_model)
     return True
 
 
-def _write_out_of_fold(config: Config, parts: Parts, batch_size: int, folder: RunFolder) -> None:
+def _write_out_of_fold(
+    config: Config, evaluator: Evaluator, split: Split, folder: RunFolder
+) -> None:
     """Predict the fold with the last model. The best one was chosen by these very examples."""
-    data, split, task = parts.data, parts.data.validation, make_task(config.task)
-    targets = task.targets
-    if not split or not targets.has_labels or targets.has_masks or data.inputs_per_example:
+    parts = evaluator.parts
+    data, task = parts.data, parts.task
+    if data.inputs_per_example:
         return
-    problem, example = task.problem(data.info), sample(data)[0]
+    example = sample(data)[0]
     trained = TrainedModel(
         model=parts.saved_model,
-        problem=problem,
+        problem=parts.problem,
         codec=ArrayCodec(data.info),
         example=example,
-        outputs=outputs_of(parts.saved_model, config.model, problem, example),
-        micro_batch_size=batch_size,
+        outputs=outputs_of(parts.saved_model, config.model, parts.problem, example),
+        micro_batch_size=evaluator.plan.micro_batch_size,
     )
     request = PredictRequest("", Destination("csv", folder.out_of_fold), {})
-
-    def batches() -> Iterator[tuple[list[Record], Any]]:
-        for indices in chunks(np.arange(split.size), batch_size):
-            inputs, truth, _ = split.fetch(tf.constant(indices, tf.int64))
-            truth = tf.nest.map_structure(np.asarray, truth)
-            heads = [
-                _origin(split, index, data)
-                | {"fold": config.dataset.fold}
-                | _true_targets(tf.nest.map_structure(lambda y, r=row: y[r], truth), data.info)
-                for row, index in enumerate(indices.tolist())
-            ]
-            yield heads, data.to_model_input(inputs)
-
-    results = task.apply_to(trained, batches())
-    records = (head | task.record(decoded, trained, request) for head, decoded in results)
-    with as_single_device(parts.saved_model.variables):
+    batches = evaluator.batches(
+        split, lambda batch: (batch.y, task.decode(evaluator.outputs(batch), trained))
+    )
+    examples = (
+        tf.nest.map_structure(itemgetter(row), batch)
+        for batch in batches
+        for row in range(len(tf.nest.flatten(batch)[0]))
+    )
+    records = (
+        _origin(split, index, data)
+        | {"fold": config.dataset.fold}
+        | _true_targets(truth, data.info)
+        | task.record(decoded, trained, request)
+        for index, (truth, decoded) in enumerate(examples)
+    )
+    if evaluator.dist.is_chief:
         write_records(records, request.destination)
+    deque(batches, maxlen=0)  # The other workers only compute their shares.
 
 
 def _true_targets(target: Any, info: DataInfo, key: str = "target") -> Record:

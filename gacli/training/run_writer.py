@@ -23,7 +23,6 @@ from gacli.runs.files import replacing, write_files, writing
 from gacli.runs.folder import RunFolder, adapters_beside
 from gacli.runs.integrity import find_damage
 from gacli.runs.model_summary import ModelSummary
-from gacli.scoring.mistakes import score_mistakes
 from gacli.strategies.context import DistributedContext
 from gacli.training.checkpoints import Arrays, Checkpoints
 from gacli.training.memory import allocated
@@ -122,14 +121,6 @@ class RunWriter:
         if draw and (overlays := draw(parts.model, parts.data)):
             with writing(self._folder.path), replacing(self._folder.overlays) as scratch:
                 scratch.write_bytes(overlays.png)
-
-    def save_mistakes(self, parts: Parts) -> None:
-        size = self._plan.micro_batch_size
-        if self._dist.is_chief and (
-            mistakes := score_mistakes(self._config, parts.model, parts.outputs, parts.data, size)
-        ):
-            with writing(self._folder.path):
-                mistakes.write(self._folder.mistakes)
 
     def write_result(self, status: str, **fields: Any) -> None:
         if not self._dist.is_chief:

@@ -13,19 +13,16 @@ from gacli.config.auto_plan import AutoPlan
 from gacli.config.batch import ceil_div
 from gacli.config.schema import Config
 from gacli.errors import Diverged
-from gacli.messages import counted
 from gacli.models.lora import changing_weights
 from gacli.pipeline.heap import release_freed_memory
 from gacli.runs.events import Channel, LoggedMetrics, Notice, Progress
 from gacli.runs.folder import RunFolder
-from gacli.scoring.evaluation import Evaluator, fresh_metrics
-from gacli.scoring.reference import fill_reference
+from gacli.scoring.evaluator import Evaluator
 from gacli.strategies.context import DistributedContext
 from gacli.tasks.metrics import metric_results
-from gacli.tasks.rewards import Rewards
 from gacli.training import memory, notices
 from gacli.training.fit_adapter import Interrupted, run_through_fit
-from gacli.training.held_out import finish_held_out
+from gacli.training.held_out import score_held_out
 from gacli.training.noise_scale import noise_verdict
 from gacli.training.run_writer import RunWriter
 from gacli.training.setup import Setup
@@ -105,18 +102,13 @@ class Trainer:
         return "finished"
 
     def _score_reference(self) -> None:
-        """Before the first step, DPO's reference is the model itself."""
-        model, data = self._parts.model, self._parts.data
-        if isinstance(model, Rewards) and model.table is not None and not self._checkpoint:
-            pairs = counted(sum(split.size for split in data.splits), "pair")
-            self._notify(f"Scoring {pairs} with the reference model.")
+        if not self._checkpoint:
+            evaluator = Evaluator(self._parts, self._engine.scorer, self._plan, self._dist)
             with self._timers.paused():
-                trims = bool(self._engine.scorer.splitter.trimming)
-                fill_reference(model, model.model, data, data.splits, self._dist, trims)
+                evaluator.prepare_task(self._notify)
 
     def _finish_held_out(self) -> None:
-        run = (self._config, self._parts, self._engine, self._plan, self._dist, self._folder)
-        for notice in finish_held_out(*run, self._position):
+        for notice in score_held_out(self._config, self._evaluator, self._folder, self._position):
             self._channel.send(notice)
 
     def restore_callbacks(self) -> None:
@@ -207,7 +199,7 @@ class Trainer:
             self._last_scores = scores = self._running_metrics()
             if validates:
                 with self._engine.averaged_weights():
-                    if self._evaluator:
+                    if self._parts.data.validation:
                         scores |= self._callbacks.with_test_hooks(self._validate)
                     if self._setup.early_stopping.observe(scores, position):
                         self._writer.save_best()
@@ -231,21 +223,15 @@ class Trainer:
         return {"loss": loss} | metric_results(self._parts.metrics)
 
     def _validate(self) -> dict[str, float]:
-        assert self._evaluator
-        with (
-            fresh_metrics(self._parts.metrics, self._dist.strategy),
-            self._setup.memory.explaining_segfault(self._channel),
-        ):
-            return {f"val_{name}": value for name, value in self._evaluator.run().items()}
+        assert self._parts.data.validation
+        with self._setup.memory.explaining_segfault(self._channel):
+            scores = self._evaluator.score(self._parts.data.validation)
+        return {f"val_{name}": value for name, value in scores.items()}
 
     @cached_property
-    def _evaluator(self) -> Evaluator | None:
+    def _evaluator(self) -> Evaluator:
         """Made on first use, since only the first step shows whether XLA compiles the model."""
-        split = self._parts.data.validation
-        if split is None:
-            return None
-        whole_set = self._parts.score_whole_set
-        evaluator = Evaluator(self._engine.scorer, split, self._plan, self._dist, whole_set)
+        evaluator = Evaluator(self._parts, self._engine.scorer, self._plan, self._dist)
         return self._cleanup.enter_context(closing(evaluator))
 
     def end_epoch(self) -> None:
@@ -290,13 +276,12 @@ class Trainer:
         digest = weights_digest(changing_weights(self._parts.model))
         if digest == self._saved_digest:
             return
-        if self._saved_digest and self._evaluator:
+        if self._saved_digest and self._parts.data.validation:
             self._position.metrics |= self._validate()
             self._notify("A callback replaced the last weights, so they were scored anew.")
         release_freed_memory()
         self._writer.save_final()
         self._writer.save_overlays(self._parts)
-        self._writer.save_mistakes(self._parts)
         self._saved_digest = digest
 
     def _write_result(self, status: str) -> None:

@@ -11,8 +11,8 @@ import pytest
 
 from gacli.config.schema.models import HubConfig
 from gacli.data.base import Request
-from gacli.data.identities import Identities
 from gacli.data.pairs import PairsCodec
+from gacli.data.targets import Identities
 from gacli.errors import UserError
 from gacli.models import hub
 from gacli.models.build import build_model, own_tokenizer

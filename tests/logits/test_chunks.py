@@ -7,9 +7,11 @@ import tensorflow as tf
 
 from gacli.config.schema.lora import LoraConfig
 from gacli.models.lora import add_adapters
+from gacli.structure import Structure, declare
 from gacli.tasks.head import Head
 from gacli.tasks.logits import TokenCrossEntropy
 from gacli.tasks.logits.loss import auto_chunk_tokens
+from gacli.tasks.logits.projection import Projection
 from tests.harness import tokens
 
 VOCABULARY, WIDTH = 11, 6
@@ -115,6 +117,27 @@ def test_no_product_is_spent_without_need(by_token, is_frozen, jit, products):
     assert not any(np.any(one) for one in step(x, np.full_like(y, -1), weights))
     loops = step.get_concrete_function().graph.as_graph_def().library.function
     assert sum(node.op == "MatMul" for loop in loops for node in loop.node_def) == products
+
+
+@pytest.mark.parametrize("kind", ["dense", "tied", "adapter"])
+def test_a_declared_head_needs_no_search_unless_it_has_an_adapter(kind, monkeypatch):
+    inputs = keras.Input((None,), dtype="int32")
+    embed = layers.ReversibleEmbedding(VOCABULARY, WIDTH, embeddings_initializer="he_normal")
+    hidden = layers.Dense(WIDTH, "tanh")(embed(inputs))
+    head = embed if kind == "tied" else layers.Dense(VOCABULARY, bias_initializer="random_normal")
+    model = keras.Model(inputs, head(hidden, reverse=True) if kind == "tied" else head(hidden))
+    declare(model, Structure(head=head))
+    if kind == "adapter":
+        lora = add_adapters(model, LoraConfig(rank=2, targets=["*"]), seed=0, trains_head=False)
+        for adapter in lora.adapters.values():
+            adapter.b.assign(keras.random.normal(adapter.b.shape, seed=0))
+    else:
+        monkeypatch.delattr(Projection, "behind")
+    loss = chunked_loss(4)
+    loss.watch_head_of(model)
+    found = traced(model, model.trainable_weights, loss, by_token=False)(*batch())
+    assert_close(found, plain_tape(model, model.trainable_weights, *batch(), kind))
+    assert loss.chunk_shape == (4, VOCABULARY)
 
 
 def test_auto_leaves_a_small_vocabulary_whole_and_bounds_a_large_one():

@@ -67,7 +67,7 @@ def test_logits_that_no_machine_could_hold_are_never_formed(tmp_path):
     y[::1000, 3] = 7
     model = language_model(vocabulary=2**18, length=16)
     keys = [*KEYS, f"global_batch_size={len(x)}", "max_steps=1"]
-    run = Recipe(tmp_path, model, x, y, *keys, x_test=x, y_test=y).train()
+    run = Recipe(tmp_path, model, x, y, *keys, x_test=x[1:], y_test=y[1:]).train()
     assert run.result["loss_chunk_tokens"] == 64
     assert run.records[0]["loss"] == pytest.approx(
         float(cross_entropy()(y[:1], model(x[:1]))), rel=1e-4

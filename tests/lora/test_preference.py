@@ -97,6 +97,28 @@ def test_training_in_full_matches_a_plain_tape_without_dropout(in_full):
     assert "DPO runs the model without its own dropout" in run.notices
 
 
+def test_no_preference_is_the_baseline(in_full):
+    expected = {"val_loss": math.log(2), "val_reward_margin": 0, "val_reward_accuracy": 0.5}
+    assert in_full[1].result["baseline"]["metrics"] == pytest.approx(expected)
+
+
+def test_a_margin_of_mere_rounding_is_a_tie(in_full):
+    parts = assemble(configure(in_full[0].overrides))
+    pairs, zeros, _ = parts.data.train.fetch(tf.range(4, dtype=tf.int64))
+    exact = parts.model.log_probabilities(parts.saved_model, pairs).numpy()
+
+    def accuracy(chosen_reference):
+        reference = np.stack([chosen_reference, exact[:, 1]], axis=1)
+        parts.model.table.assign(np.pad(reference, [(0, 10), (0, 0)]))
+        metric = parts.metrics[1]
+        metric.reset_state()
+        metric.update_state(zeros, parts.model(pairs))
+        return float(metric.result())
+
+    assert [accuracy(exact[:, 0] * (1 + error)) for error in (3e-7, -3e-7)] == [0.5, 0.5]
+    assert [accuracy(exact[:, 0] + gain) for gain in (-1e-3, 1e-3)] == [1, 0]
+
+
 @pytest.mark.slow
 def test_the_reference_is_computed_once_and_survives_a_resume(in_full, tmp_path):
     recipe, whole = in_full

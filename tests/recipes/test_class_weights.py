@@ -12,9 +12,9 @@ from gacli.config.compose import compose
 from gacli.config.metric_direction import direction_of
 from gacli.errors import UserError
 from gacli.runs.mistakes import Mistakes
-from gacli.tasks.class_scores import area_under_roc
 from gacli.tasks.class_weights import WeightedCrossEntropy, Weighting, by_name
 from gacli.tasks.head import Head
+from gacli.tasks.metrics import area_under_roc
 from gacli.tasks.segmentation.dice import DiceCrossEntropy
 from tests.harness import LIMIT, Recipe, drift, mlp, plain_keras, vectors
 from tests.recipes.samples import BATCH, RATE, SGD, STEPS, auc, f1, softmax

@@ -86,6 +86,17 @@ def test_each_output_has_its_own_scores(trained):
     assert (mistakes.name, np.sum(mistakes.confusion)) == ("kind", len(kind))
 
 
+def test_each_output_has_its_own_baseline(trained):
+    train, held_out = (y for _, y in two_targets().values())
+    commonest = np.bincount(train["kind"][train["kind"] >= 0]).argmax()
+    expected = {
+        "val_price_mae": np.nanmean(abs(held_out["price"] - np.nanmean(train["price"]))),
+        "val_kind_accuracy": np.mean(held_out["kind"][held_out["kind"] >= 0] == commonest),
+    }
+    found = trained[1].result["baseline"]["metrics"]
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
 @slow
 def test_it_resumes_in_mid_epoch_in_another_layout(trained):
     recipe, whole = trained

@@ -19,7 +19,7 @@ from gacli.assembly.build import assemble
 from gacli.config.batch import plan_batches
 from gacli.config.compose import compose
 from gacli.config.schema.tasks import SCHEMAS
-from gacli.scoring.evaluation import Evaluator
+from gacli.scoring.evaluator import Evaluator
 from gacli.strategies.context import DistributedContext
 from gacli.training.engine import Engine
 from tests.harness import strategy_of
@@ -177,11 +177,13 @@ def trace(config, replicas, xla):
             engine.loop._compile(0, 1)
         block, bound = next(engine.loop._pipeline.blocks()), tf.constant(0)
         split = parts.data.validation
-        validation = Evaluator(engine.scorer, split, plan, dist, parts.score_whole_set)
+        validation = Evaluator(parts, engine.scorer, plan, dist).scoring_pass(
+            split, bool(parts.score_whole_set)
+        )
         with contextlib.closing(validation):
             return (
                 engine.loop._graph.get_concrete_function(block, bound, bound),
-                validation._score.get_concrete_function(next(validation._blocks)),
+                validation.graph.get_concrete_function(next(validation.blocks), None),
             )
     finally:
         keras.config.set_dtype_policy("float32")

@@ -57,6 +57,8 @@ class TaskConfig(Section):
     """Further metrics that only validation reports, since they need a whole set's outputs."""
     named_metrics: ClassVar[tuple[str, ...]] = ()
     """Further metrics that the task reports when `task.metrics` lists them."""
+    has_classes: ClassVar[bool] = False
+    """Whether the targets are classes, of which -1 is missing. Among numbers, NaN is."""
     has_reference: ClassVar[bool] = False
     """Whether the loss compares the model with the one that the run began with."""
     scores_tokens: ClassVar[bool] = False
@@ -104,6 +106,8 @@ class TaskConfig(Section):
 
 class CrossEntropyConfig(TaskConfig):
     """A task whose own loss is a cross-entropy over named classes."""
+
+    has_classes = True
 
     class_weights: Recipe[ClassWeights] = None
     """Multiplies each class's cross-entropy: `balanced`, or by class name, as in `{rare: 5}`."""
@@ -180,7 +184,7 @@ class MultiOutputConfig(CrossEntropyConfig):
         output, schema = self.output(name), SCHEMAS[task]
         own = {key: value for key, value in output if value not in (None, ())}
         shared = {"class_weights": self.class_weights, "label_smoothing": self.label_smoothing}
-        keys = ({} if task == "regression" else shared) | own
+        keys = (shared if schema.has_classes else {}) | own
         names = (*schema.own_metrics, *schema.named_metrics)
         metrics = [one for one in self.metrics if isinstance(one, Target) or one in names]
         del keys["task"], keys["weight"]
@@ -254,6 +258,8 @@ class PreferenceConfig(LanguageModelConfig):
     name: Recipe[Literal["preference"]] = "preference"  # type: ignore[assignment]
     beta: Recipe[Positive] = 0.1
     """Multiplies the log-ratios into rewards. More keeps the model nearer to its reference."""
+    reference: Recipe[Literal["start", "base"]] = "start"
+    """With `lora.path`, rewards are measured against the model with that adapter, or its `base`."""
 
 
 class EmbeddingConfig(TaskConfig):

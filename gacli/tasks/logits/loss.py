@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import keras
 import tensorflow as tf
 
 from gacli.accumulation.objective import TokenLoss
@@ -9,7 +10,7 @@ from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.tasks.classification import CrossEntropy
 from gacli.tasks.head import Head
 from gacli.tasks.logits.chunks import Chunks
-from gacli.tasks.logits.projection import Projection, runs_on_cpu
+from gacli.tasks.logits.projection import DeclaredHead, Projection, runs_on_cpu
 from gacli.tasks.metrics import labels_for
 
 # Below this, logits are no larger than a block's activations, and a loop would only cost time.
@@ -27,7 +28,7 @@ def auto_chunk_tokens(vocabulary: int, on_cpu: bool) -> int | None:
 
 
 class TokenCrossEntropy(CrossEntropy, TokenLoss):
-    """Called as a Keras loss, it takes whole logits."""
+    """A cross-entropy whose `total` and `by_token` use chunks. Its `call` takes whole logits."""
 
     def __init__(self, head: Head) -> None:
         super().__init__(head)
@@ -35,6 +36,11 @@ class TokenCrossEntropy(CrossEntropy, TokenLoss):
         self.chunk_shape: tuple[int, int] | None = None
         """The tokens and the vocabulary of a chunk, once a traced pass has used chunks."""
         self._last: tuple[tf.Tensor, tf.Tensor] | None = None
+        self._declared: DeclaredHead | None = None
+
+    def watch_head_of(self, model: keras.Model) -> None:
+        """Take the logits' formula from the head that the model declares, if it declares one."""
+        self._declared = self._declared or DeclaredHead.of(model)
 
     def counted(self, targets: tf.Tensor, predictions: tf.Tensor) -> tf.Tensor:
         return self._labels(targets, predictions) != IGNORED_LABEL
@@ -60,7 +66,7 @@ class TokenCrossEntropy(CrossEntropy, TokenLoss):
         return self.call(labels, predictions)
 
     def already_scored(self, targets: tf.Tensor, predictions: tf.Tensor) -> tf.Tensor:
-        """For a metric: the values behind the last `total`, if that was of these predictions."""
+        """Each token's cross-entropy, taken from the last `total` if that had these predictions."""
         if self._last and self._last[0] is predictions:
             return self._last[1]
         return self.call(targets, predictions)
@@ -74,7 +80,10 @@ class TokenCrossEntropy(CrossEntropy, TokenLoss):
             return None
         if size == "auto":
             size = auto_chunk_tokens(vocabulary, runs_on_cpu())
-        if size is None or not (projection := Projection.behind(logits)):
+        if size is None:
+            return None
+        declared = self._declared and self._declared.projection(logits)
+        if not (projection := declared or Projection.behind(logits)):
             return None
         self.chunk_shape = size, vocabulary
         return Chunks(projection, tf.reshape(labels, [-1]), size)

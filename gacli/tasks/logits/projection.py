@@ -1,5 +1,6 @@
-"""Reads from a traced graph how the logits follow from the hidden states, so as to redo that.
+"""How the logits follow from the hidden states, so that they can be formed for a few tokens.
 
+A model's declared head gives the formula. For any other model it is read from the traced graph.
 The model is called as it is. If nothing then uses its whole logits, TensorFlow never computes them.
 """
 
@@ -9,9 +10,12 @@ from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, Self
 
+import keras
 import tensorflow as tf
 
+from gacli.compat.layers import all_layers, replace_method
 from gacli.compat.variables import inside_xla, is_watched
+from gacli.structure import declared_structure
 
 Formula = Callable[[Sequence[tf.Tensor]], tf.Tensor]
 
@@ -38,13 +42,13 @@ class Projection:
 
     inputs: list[tf.Tensor] = field(default_factory=list)
     widths: dict[int, int] = field(default_factory=dict)
-    """For the inputs that are hidden states, of tokens × width. The rest are the head's weights."""
+    """The width of each input that holds hidden states. The other inputs are the head's weights."""
     logits: Formula = field(init=False)
     """Takes `inputs`, with any choice of rows from the hidden states."""
 
     @classmethod
     def behind(cls, logits: tf.Tensor) -> Self | None:
-        """None if the logits are eager, or are made in some other way."""
+        """Search the graph. It gives None for eager logits, or ones made in some other way."""
         if not tf.is_symbolic_tensor(logits):
             return None
         projection = cls()
@@ -109,6 +113,48 @@ class Projection:
         for index, width in self.widths.items():
             if index >= first:
                 self.inputs[index] = reshape(self.inputs[index], tf.concat([leading, [width]], 0))
+
+
+class DeclaredHead:
+    """Notes the hidden states that reach a model's declared head, while a pass is traced."""
+
+    def __init__(self, layer: keras.Layer) -> None:
+        self._layer, self._is_tied = layer, isinstance(layer, keras.layers.Embedding)
+        self._last: tuple[tf.Tensor, list[tf.Tensor]] | None = None
+        replace_method(layer, "call", self._call)
+
+    @classmethod
+    def of(cls, model: keras.Model) -> Self | None:
+        """None unless the head is one product and a bias. An adapter on it adds to that."""
+        structures = filter(None, map(declared_structure, all_layers(model)))
+        head = next((one.head for one in structures if one.head is not None), None)
+        if head is None or "call" in vars(head) or head.quantization_mode:
+            return None
+        if type(head) is keras.layers.Dense:
+            is_plain = head.activation is keras.activations.linear
+        else:
+            is_tied = type(head) is keras.layers.ReversibleEmbedding and head.tie_weights
+            is_plain = is_tied and head.reverse_dtype is None and head.logit_soft_cap is None
+        return cls(head) if is_plain else None
+
+    def projection(self, logits: tf.Tensor) -> Projection | None:
+        """None unless `logits` are the very tensor that the head last returned."""
+        last, self._last = self._last, None
+        if last is None or last[0] is not logits:
+            return None
+        states, kernel, *bias = last[1]
+        width = states.shape[-1]
+        projection = Projection([tf.reshape(states, [-1, width]), kernel, *bias], {0: width})
+        projection.logits = lambda inputs: sum(inputs[2:], _matmul(*inputs[:2], self._is_tied))
+        return projection
+
+    def _call(self, call: Callable, inputs: Any, **options: Any) -> Any:
+        outputs, layer = call(inputs, **options), self._layer
+        if tf.is_symbolic_tensor(outputs) and (options.get("reverse") or not self._is_tied):
+            weights = [layer.embeddings] if self._is_tied else [layer.kernel, layer.bias]
+            read = [tf.convert_to_tensor(one) for one in weights if one is not None]
+            self._last = outputs, [inputs, *read]
+        return outputs
 
 
 def _matmul(rows: tf.Tensor, kernel: tf.Tensor, flips_kernel: bool) -> tf.Tensor:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 
 from gacli.config.schema.tasks import SegmentationConfig
@@ -13,10 +14,11 @@ from gacli.data.masks.targets import Masks
 from gacli.errors import UserError
 from gacli.models.outputs import OutputSpec
 from gacli.models.spec import Problem
-from gacli.runs.predictions import PredictRequest
-from gacli.tasks.base import Objective, ReadTargets, Task, TrainedModel
+from gacli.tasks.base import Guess, Objective, Output, ReadTargets, Report, Task, TrainedModel
 from gacli.tasks.class_weights import Weighting, resolve_weights
+from gacli.tasks.classification import commonest_class, confusion_report
 from gacli.tasks.head import classifier_head, find_head
+from gacli.tasks.predictor import Predictor
 from gacli.tasks.segmentation.dice import DiceCrossEntropy, Overlap
 from gacli.tasks.segmentation.overlays import draw_overlays
 from gacli.tasks.segmentation.writing import write_masks
@@ -26,8 +28,7 @@ OWN_LOSS = "task.loss gets class numbers, with -1 on ignored pixels and on the p
 
 class Segmentation(Task):
     config: SegmentationConfig
-    has_confusion_matrix = True
-    class_figures = ("dice", "iou", "precision", "recall")
+    predicts_folds = False
 
     @property
     def targets(self) -> Masks:
@@ -50,6 +51,12 @@ class Segmentation(Task):
             notices=(OWN_LOSS,) if config.loss else (),
         )
 
+    def guess(self, output: Output, targets: np.ndarray) -> Guess | None:
+        return commonest_class(output, targets)
+
+    def report(self, output: Output, notify: Notify) -> Report | None:
+        return confusion_report(output, ("dice", "iou", "precision", "recall"), notify)
+
     def decode(self, outputs: tf.Tensor, trained: TrainedModel) -> dict[str, tf.Tensor]:
         if not (head := find_head(trained.outputs, trained.problem)):
             return super().decode(outputs, trained)
@@ -57,9 +64,14 @@ class Segmentation(Task):
         classes = tf.argmax(logits, axis=-1, output_type=tf.int32)
         return {"probabilities": tf.nn.softmax(logits), "classes": classes}
 
-    def predict(self, trained: TrainedModel, request: PredictRequest, notify: Notify) -> int:
+
+class MaskWriter(Predictor):
+    """Writes a mask image for each input."""
+
+    def write(self) -> int:
+        trained, request = self.trained, self.request
         if request.destination.format == "npy":
-            return super().predict(trained, request, notify)
+            return super().write()
         is_flat = len(trained.problem.target_shape) == 2
         if not (is_flat and find_head(trained.outputs, trained.problem)):
             raise UserError(
@@ -68,6 +80,9 @@ class Segmentation(Task):
             )
         source, output = Path(request.source), request.destination.path
         assert output
-        names = trained.codec.read(source, notify).names
-        results = (decoded["probabilities"] for _, decoded in self.apply(trained, source, notify))
+        names = trained.codec.read(source, self.notify).names
+        results = (decoded["probabilities"] for _, decoded in self.results())
         return write_masks(results, names, source, output, trained.info)
+
+
+PREDICTOR = MaskWriter

@@ -1,4 +1,4 @@
-"""The task itself, which hands each output to its own task and names the results."""
+"""`task=multi_output`: several named targets, each of which goes to a task of its own."""
 
 import re
 from collections.abc import Iterator
@@ -7,13 +7,16 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from pydantic import ValidationError
 
+from gacli.accumulation.batch_loss import in_dtype_of
 from gacli.accumulation.probes.losses import find_scope
 from gacli.compat.compiled import LossCall
-from gacli.config.schema.tasks import MultiOutputConfig
+from gacli.compat.layers import mask_of, with_metadata
+from gacli.config.schema.tasks import SCHEMAS, MultiOutputConfig
 from gacli.data.base import Data, DataInfo
 from gacli.data.named_targets import NamedTargets
 from gacli.data.splits import target_chunks
@@ -23,8 +26,8 @@ from gacli.models.spec import Problem
 from gacli.runs.predictions import PredictRequest, Record
 from gacli.tasks import make_task
 from gacli.tasks.base import Decoded, Objective, Output, Task, TrainedModel
-from gacli.tasks.multi_output.scoring import KnownMean, KnownRows, MeanLoss, OfOutput
-from gacli.tasks.objective import objective
+from gacli.tasks.metrics import TargetMean, broadcastable
+from gacli.tasks.objective import OfOutput, all_over_last_axes, known_targets, objective
 
 SAMPLE_SIZE = 4
 
@@ -67,7 +70,7 @@ class MultiOutput(Task):
             "metrics": has_names,
         }
         for key, is_set in asked.items():
-            if is_set and kinds == {"regression"}:
+            if is_set and not any(SCHEMAS[kind].has_classes for kind in kinds):
                 raise UserError(
                     f"task.{key} is for classes, but every target is read as numbers. Drop it, or "
                     "set task.outputs.NAME.task=classification."
@@ -81,16 +84,16 @@ class MultiOutput(Task):
         return replace(super().problem(info), outputs=outputs)
 
     def outputs(self, spec: OutputSpec, problem: Problem) -> list[Output]:
-        """In the model's order."""
+        """The outputs in the model's order."""
         return [
             Output(
                 task=self._task(name, problem.outputs[name].task),
                 spec=one,
                 problem=problem.outputs[name],
                 name=name,
-                place=place if spec.is_list else name,
+                index=index if spec.is_list else name,
             )
-            for place, (name, one) in enumerate(spec.named.items())
+            for index, (name, one) in enumerate(spec.named.items())
         ]
 
     def objective(self, outputs: OutputSpec, problem: Problem) -> Objective:
@@ -110,7 +113,7 @@ class MultiOutput(Task):
     def _objective_of(self, output: Output) -> Objective:
         assert output.name
         config, problem = output.task.config, output.problem
-        has_classes, shape = config.name != "regression", (SAMPLE_SIZE, *problem.target_shape)
+        has_classes, shape = output.task.config.has_classes, (SAMPLE_SIZE, *problem.target_shape)
         draws = np.random.default_rng(0).integers(0, 2, shape)
         targets = tf.constant(draws, tf.int32 if has_classes else tf.float32)
         with _about(output.name):
@@ -133,7 +136,7 @@ class MultiOutput(Task):
         return {
             one.prefixed(name): tensor
             for one in self.outputs(trained.outputs, trained.problem)
-            for name, tensor in one.task.decode(outputs[one.place], _only(one, trained)).items()
+            for name, tensor in one.task.decode(outputs[one.index], _only(one, trained)).items()
         }
 
     def record(self, decoded: Decoded, trained: TrainedModel, request: PredictRequest) -> Record:
@@ -163,6 +166,9 @@ class MultiOutput(Task):
                 raise UserError(detail["msg"].removeprefix("Value error, ")) from error
 
 
+TASK = MultiOutput
+
+
 @contextmanager
 def _about(name: str) -> Iterator[None]:
     """Make an error of one output's task name the output, and that output's keys."""
@@ -187,3 +193,52 @@ def _score_whole_set(
         if part.score_whole_set
         for name, score in part.score_whole_set(*one.pick(targets, predictions)).items()
     }
+
+
+class _OutputLoss(keras.losses.Loss):
+    def __init__(self, loss: keras.losses.Loss, factor: float, has_classes: bool) -> None:
+        super().__init__(name=loss.name, reduction=loss.reduction)
+        self.loss, self.factor, self.has_classes = loss, factor, has_classes
+
+
+class KnownMean(_OutputLoss):
+    """`factor` times a loss that is a mean over examples, which is over the known targets."""
+
+    loss_scope = "example"
+
+    def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+        targets, known = known_targets(y_true, self.has_classes)
+        values = self.loss.call(targets, y_pred)
+        mask = all_over_last_axes(known, max(values.shape.rank, 1))
+        if (own := mask_of(values)) is not None:
+            mask = broadcastable(mask, own) & tf.cast(own, tf.bool)
+        return with_metadata(values * self.factor, mask=mask)
+
+
+class KnownRows(_OutputLoss):
+    """`factor` times a loss of the whole batch, which gets the rows whose targets are known."""
+
+    loss_scope = "batch"
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+        targets, known = known_targets(y_true, self.has_classes)
+        known = all_over_last_axes(known, 1)
+        # Most losses are NaN on no rows at all, so then it gets every row and counts for nothing.
+        any_known = tf.reduce_any(known)
+        arguments = (targets, y_pred, sample_weight)
+        rows = [
+            one if one is None else tf.boolean_mask(one, known | ~any_known) for one in arguments
+        ]
+        factor = self.factor * tf.cast(any_known, tf.float32)
+        return tf.math.multiply_no_nan(tf.cast(self.loss(*rows), tf.float32), factor)
+
+
+class MeanLoss(TargetMean):
+    def __init__(self, loss: KnownMean) -> None:
+        super().__init__(name="loss")
+        self.loss = loss
+
+    def score(self, targets: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        values = self.loss.call(*in_dtype_of(self.loss, (targets, outputs)))
+        mask = broadcastable(mask_of(values), values)
+        return values, tf.broadcast_to(mask, tf.shape(values)) if values.shape.rank else mask
