@@ -148,10 +148,18 @@ def _as_text_data(
     config: TfdsConfig,
     request: Request,
 ) -> Data:
+    errors = "strict" if config.strict else "replace"
+
     def as_texts(part: Part[ReadRecords]) -> Part[examples.ReadTexts]:
         def read(indices: np.ndarray) -> tuple[list[str], np.ndarray | None]:
             records = parse(part.store(indices))
-            texts = [text.decode(errors="replace") for text in inputs.strings(records)]
+            try:
+                texts = [text.decode(errors=errors) for text in inputs.strings(records)]
+            except UnicodeDecodeError as error:
+                raise UserError(
+                    f"'{inputs.name}' is not UTF-8 at {error.object[error.start :][:20]!r}. "
+                    "To replace such bytes, set dataset.strict=false."
+                ) from error
             if not label:
                 return texts, None
             return texts, request.targets.encode_array(label.numbers(records), label.name)

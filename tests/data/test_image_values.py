@@ -3,8 +3,10 @@
 import io
 import threading
 import tracemalloc
+from pathlib import Path
 
 import imagecodecs
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -112,6 +114,23 @@ def test_later_files_get_the_scale_of_training(load, tmp_path, dtype, rule, expe
     load("image_folder", path=tmp_path, saved=saved, intensity=rule)
     with pytest.raises(UserError, match=r"Leave dataset\.intensity"):
         load("image_folder", path=tmp_path, saved=saved, intensity=(0, 70))
+
+
+@pytest.mark.slow
+def test_train_predict_and_export_agree_on_deep_images(gacli):
+    values = scans("int16", -1000, 400, count=8)
+    write_classes(Path("scans"), values)
+    job = ("dataset=image_folder", "dataset.path=scans", "dataset.validation_fraction=0")
+    run = gacli("train", *job, "dataset.augment.color_jitter=0.2", "epochs=1", "run_dir=run")
+    assert run.code == 0, run.output
+    assert gacli("predict", "run", "scans", "-o", "out.npy").code == 0
+    exported = gacli("export", "run")
+    assert exported.code == 0, exported.output
+    serve = tf.saved_model.load("run/saved_model/1").signatures["serving_default"]
+    served = serve(images=tf.constant(values[..., None], tf.float32))["probabilities"]
+    logits = keras.saving.load_model("run/model.keras")(stretched(values)[..., None])
+    for probabilities in (served, np.load("out.npy")):
+        np.testing.assert_allclose(probabilities, tf.nn.softmax(logits), atol=1e-5)
 
 
 def test_held_out_images_do_not_set_the_scale(folder, tmp_path):
@@ -298,6 +317,19 @@ def test_images_of_unread_formats_are_not_passed_over(folder, tmp_path):
     assert folder(strict=False).train.size == 5
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [("1.2.840.7", bytes(128) + b"DICM", "DICOM"), ("cat", b"\x89PNG", "their suffix")],
+)
+def test_an_image_without_a_suffix_is_not_passed_over(folder, tmp_path, name, content, message):
+    write_classes(tmp_path, FRAMES)
+    (tmp_path / "a/README").write_text("Not an image.")
+    assert folder().train.size == 5
+    (tmp_path / "a" / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        folder()
+
+
 def test_a_tfds_set_of_deep_images(load, tmp_path):
     images = {
         "short": scans("uint16", channels=[3]),
@@ -314,7 +346,9 @@ def test_a_tfds_set_of_deep_images(load, tmp_path):
                 )
                 for name, one in images.items()
             }
-            features = tfds.features.FeaturesDict({**features, "label": np.int64})
+            features = tfds.features.FeaturesDict(
+                {**features, "label": np.int64, "text": tfds.features.Text()}
+            )
             return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
 
         def _split_generators(self, dl_manager):
@@ -322,7 +356,14 @@ def test_a_tfds_set_of_deep_images(load, tmp_path):
 
         def _generate_examples(self):
             for n in range(4):
-                yield n, {"label": n % 2, **{name: one[n] for name, one in images.items()}}
+                yield (
+                    n,
+                    {
+                        "label": n % 2,
+                        "text": b"caf\xe9",
+                        **{name: one[n] for name, one in images.items()},
+                    },
+                )
 
     builder = Deep(data_dir=tmp_path)
     builder.download_and_prepare(
@@ -331,3 +372,7 @@ def test_a_tfds_set_of_deep_images(load, tmp_path):
     for name, values in [*images.items()] * 2:  # The second time, from the cache.
         data = load("tfds", path=builder.data_dir, input=name, label="label", validation_fraction=0)
         np.testing.assert_allclose(inputs(data.train), stretched(values), atol=1e-6)
+    keys = {"path": builder.data_dir, "input": "text", "label": "label", "validation_fraction": 0}
+    with pytest.raises(UserError, match="not UTF-8"):
+        load("tfds", **keys)
+    assert load("tfds", **keys, strict=False).train.size == 4

@@ -118,7 +118,8 @@ class ImageCodec(Codec):
             rows = numpy_files.read_new_arrays(path, self.info, stored)
             return rows._replace(read=lambda indices: self.intensity.scale(rows.read(indices)))
         found = list(walk(path)) if path.is_dir() else [path]
-        refuse_unread_formats(found, self.intensity.strict)
+        if path.is_dir() or path.suffix:  # A lone file without a suffix is judged by its content.
+            refuse_unread_formats(found, self.intensity.strict)
         files = list(map(str, filter(is_image, found) if path.is_dir() else found))
         if not files:
             raise UserError(f"'{path}' holds no {FORMATS} files.")
@@ -134,11 +135,15 @@ class ImageCodec(Codec):
     @property
     def serving_range(self) -> tuple[float, float]:
         """The values that an export's input usually lies between."""
-        return self.intensity.offset, self.intensity.offset + (self.intensity.span or 1)
+        return self.intensity.offset, self.intensity.offset + (
+            self.intensity.span or self.info.pixel_range or 1
+        )
 
     @property
     def serving_note(self) -> str:
         """What an export's client must do to an image, as a sentence."""
+        if self.intensity.span is None and self.info.pixel_range == 255:
+            return "Not inside: decoding images and resizing them. Give floats from 0 to 255."
         if self.intensity.span is None:
             return "Not inside: decoding images, resizing them and dividing them by 255."
         return (

@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from gacli.errors import UserError
@@ -33,6 +34,7 @@ _UNREAD = {
     "camera raw": ".dng .cr2 .cr3 .nef .arw .orf .raf .rw2",
 }
 _UNREAD_BY_SUFFIX = {suffix: name for name, every in _UNREAD.items() for suffix in every.split()}
+_MISNAMED = "misnamed"
 
 
 class BadImage(UserError):
@@ -50,7 +52,17 @@ def is_image(path: Path) -> bool:
 def unread_format(path: Path) -> str | None:
     """Return the name of the file's format, if it is an image format that gacli does not read."""
     name = path.name.lower().removesuffix(".gz")
-    return _UNREAD_BY_SUFFIX.get(name[name.rfind(".") :])
+    _, dot, suffix = name.rpartition(".")
+    if dot and suffix.isalnum() and not suffix.isdigit():
+        return _UNREAD_BY_SUFFIX.get(dot + suffix)
+    # Scanners and downloads leave names such as IM0001, 1.2.840.7 and cat.jpg_large.
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                head = file.read(132)
+            is_readable = head.startswith((b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*"))
+            return "DICOM" if head[128:] == b"DICM" else _MISNAMED if is_readable else None
+    return None
 
 
 def refuse_unread_formats(files: Iterable[Path], strict: bool) -> None:
@@ -69,8 +81,13 @@ def refuse_unread_formats(files: Iterable[Path], strict: bool) -> None:
     copied = {_without_suffixes(path) for path in images}
     if lost := [path for path in others if _without_suffixes(path) not in copied]:
         more = f" (and {counted(len(lost) - 1, 'more file')})" if len(lost) > 1 else ""
+        if (name := unread_format(lost[0])) == _MISNAMED:
+            raise UserError(
+                f"'{lost[0]}'{more} is an image, but its name does not say so. Give such files "
+                "their suffix, or move them away."
+            )
         raise UserError(
-            f"'{lost[0]}'{more}: gacli does not read {unread_format(lost[0])} images. Convert such "
+            f"'{lost[0]}'{more}: gacli does not read {name} images. Convert such "
             "files to PNG or TIFF, which keep 16 bits"
             + (", or move them away." if images else ". For volumes, use dataset=arrays.")
         )
