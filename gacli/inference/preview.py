@@ -1,22 +1,34 @@
 """`gacli preview`: training examples as text and as a picture, read without building the model."""
 
+import io
+import itertools
+import textwrap
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
+from gacli.accumulation.micro_batches import MicroBatch
 from gacli.assembly.build import allow_imports, load_data, summary
+from gacli.config.batch import ceil_div, plan_batches
 from gacli.config.schema import Config
+from gacli.config.schema.augment import AugmentConfig
 from gacli.config.schema.section import Target
 from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.data.arrays import ArrayCodec
+from gacli.data.base import Data
 from gacli.data.codec import Codec, codec_for
 from gacli.data.targets import NextTokens, TargetCodec
 from gacli.data.text import TextCodec
-from gacli.inference.preview_picture import draw_examples
 from gacli.messages import counted
 from gacli.models.build import own_tokenizer
+from gacli.pipeline.augment import Augmenter
+from gacli.pipeline.augment.images import images_in
+from gacli.pipeline.blocks import batch_spec
+from gacli.pipeline.example_order import ExampleOrder
 from gacli.runs.events import Notice
 from gacli.tasks import make_task
 
@@ -24,14 +36,20 @@ from gacli.tasks import make_task
 # that prints them does not import TensorFlow.
 Shown = tuple[str, list[tuple[str, bool]]]
 
+TILE_PIXELS, GAP_PIXELS, LINE_PIXELS = 160, 8, 16
+COLUMNS, CAPTION_LINES, CAPTION_WIDTH = 8, 3, 24
+MASK_OPACITY = 0.5
+
 
 def preview(
     config: Config, count: int, pictured: int
 ) -> tuple[list[Notice], list[Shown], bytes | None]:
-    """What a run would say of the data, its first examples in their stored order, and a PNG."""
+    """Return what a run would say of the data, its first examples as stored, and a PNG."""
     tf.config.set_visible_devices([], "GPU")  # A run may be using their memory.
     allow_imports(config)
     data, task = load_data(config), make_task(config.task)
+    if getattr(config.model, "pixel_range", None) == 255:
+        data = data.with_pixel_range(255)
     codec: Codec = ArrayCodec(data.info)
     if not isinstance(config.dataset, Target):
         codec = codec_for(data.info, own_tokenizer(config.model, task.embeds))
@@ -64,3 +82,106 @@ def _show(heading: str, inputs: Any, targets: Any, codec: Codec, reader: TargetC
         )
     text = f"input:  {codec.preview(inputs)}\ntarget: {reader.preview(targets, codec.info)}"
     return heading, [(text, False)]
+
+
+def draw_examples(
+    config: Config, data: Data, count: int, describe: Callable[[Any], str]
+) -> bytes | None:
+    """Draw a run's first images as a PNG, if it has any. `describe` gives a target's caption."""
+    augments = config.dataset.augment != AugmentConfig()
+    # Floats of shape (height, width) may as well be a series.
+    has_images = any(
+        image.dtype == tf.uint8 or (image.dtype.is_floating and (augments or image.shape.rank == 4))
+        for image in images_in(batch_spec(data.train, 1)[0])
+    )
+    if not (has_images or augments):
+        return None
+    examples = list(itertools.islice(_first_examples(config, data), min(count, data.train.size)))
+    if not has_images:  # Still, the augmentation has now been tried on the data.
+        return None
+
+    columns = []
+    for stored, augmented in examples:
+        pixels = images_in(stored.x)[0].numpy()
+        # Bytes were scaled to [0, 1]. Other values are stretched, alike before and after.
+        extent = (0, 1) if 0 <= pixels.min() <= pixels.max() <= 1 else (pixels.min(), pixels.max())
+        shown = (stored, augmented) if augments else (stored,)
+        columns.append([_tile(one, extent, describe) for one in shown])
+    return _grid(columns)
+
+
+def _first_examples(config: Config, data: Data) -> Iterator[tuple[MicroBatch, MicroBatch]]:
+    """Yield each example before and after augmentation, in the run's order and with its draws."""
+    plan, size = plan_batches(config, replicas=1), data.train.size
+    order = ExampleOrder(
+        size=size,
+        plan=plan,
+        steps_per_epoch=plan.steps_per_epoch(size, config.dataset.drop_remainder),
+        seed=config.seed if config.dataset.shuffle else None,
+    )
+    augmenter = Augmenter(config.dataset.augment, config.seed, data, order)
+    for step in itertools.count():
+        for position in np.arange(order.examples_in(step))[:, None]:
+            place = tf.constant(step, tf.int64), tf.constant(position, tf.int32)
+            stored, fetched = (
+                MicroBatch(*split.fetch(tf.constant(its_order.at(step, position))), *place)
+                for split, its_order in ((data.train, order), augmenter.source)
+            )
+            yield stored._replace(x=data.to_model_input(stored.x)), augmenter(fetched)
+
+
+def _tile(
+    example: MicroBatch, extent: tuple[float, float], describe: Callable[[Any], str]
+) -> Image.Image:
+    """Draw the first image, tinted by its mask if it has one, above a caption."""
+    pixels = np.atleast_3d(images_in(example.x)[0][0].numpy())
+    pixels = np.interp(
+        pixels[..., [0, 1, 2] if pixels.shape[-1] > 2 else [0] * 3], extent, (0, 255)
+    )
+    targets, caption = tf.nest.map_structure(lambda part: part[0].numpy(), example.y), []
+    if np.shape(targets) == pixels.shape[:2] and targets.dtype.kind == "i":
+        pixels += MASK_OPACITY * (_colours(targets) - pixels)
+    elif example.partner and (share := float(example.partner.share[0])) >= 0.005:
+        other = tf.nest.map_structure(lambda part: part[0].numpy(), example.partner.y)
+        caption = [f"{1 - share:.0%}  {describe(targets)}", f"{share:.0%}  {describe(other)}"]
+    else:
+        caption = [describe(targets)]
+    wrapper = textwrap.TextWrapper(CAPTION_WIDTH, max_lines=CAPTION_LINES)
+    lines = [line for text in caption for line in wrapper.wrap(text)]
+
+    image, scale = (
+        Image.fromarray(pixels.round().astype(np.uint8)),
+        TILE_PIXELS / max(pixels.shape[:2]),
+    )
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    tile = Image.new("RGB", (TILE_PIXELS, size[1] + len(lines) * LINE_PIXELS + GAP_PIXELS), "white")
+    tile.paste(image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BOX))
+    for place, line in enumerate(lines):
+        corner = (0, size[1] + place * LINE_PIXELS + 1)
+        ImageDraw.Draw(tile).text(corner, line, "black", ImageFont.load_default(13))
+    return tile
+
+
+def _colours(mask: np.ndarray) -> np.ndarray:
+    """Colour a mask: class 0 black, ignored pixels white, and the rest in distant hues."""
+    classes, places = np.unique(mask, return_inverse=True)
+    names = [
+        {-1: "white", 0: "black"}.get(number, f"hsv({number * 137 % 360},90%,100%)")
+        for number in classes.tolist()
+    ]
+    return np.array([ImageColor.getrgb(name) for name in names])[places.reshape(mask.shape)]
+
+
+def _grid(columns: list[list[Image.Image]]) -> bytes:
+    width = TILE_PIXELS + GAP_PIXELS
+    tile_height = max(tile.height for tiles in columns for tile in tiles)
+    height = len(columns[0]) * tile_height + 3 * GAP_PIXELS
+    size = min(len(columns), COLUMNS) * width, ceil_div(len(columns), COLUMNS) * height
+    picture, file = Image.new("RGB", size, "white"), io.BytesIO()
+    for index, tiles in enumerate(columns):
+        row, column = divmod(index, COLUMNS)
+        for place, tile in enumerate(tiles):
+            top = GAP_PIXELS + row * height + place * tile_height
+            picture.paste(tile, (GAP_PIXELS // 2 + column * width, top))
+    picture.save(file, "PNG")
+    return file.getvalue()

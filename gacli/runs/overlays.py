@@ -37,7 +37,7 @@ class Overlays:
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        """None if the file is absent or damaged, since a report is whole without it."""
+        """Read the picture. Return None if it is absent or damaged: a report can do without."""
         try:
             with Image.open(path, formats=["PNG"]) as image:
                 return cls(path.read_bytes(), Caption.model_validate_json(image.info["caption"]))

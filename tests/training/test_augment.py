@@ -40,11 +40,12 @@ def keys_of(text):
     return [f"dataset.augment.{key}" for key in text.split()]
 
 
-def augmented(x, y, weight=None, step=0, run=lambda function: function, **keys):
+def augmented(x, y, weight=None, step=0, run=lambda function: function, pixel_range=None, **keys):
     """All the examples as one step's batch, the way that the model and the loss get them."""
     size = len(tf.nest.flatten(y)[0])
     info = DataInfo(input_shape=(), input_dtype="float32")
     data = Data(train=in_memory((x, y, weight), ""), validation=None, info=info)
+    data = data.with_pixel_range(pixel_range)
     plan = plan_batches(compose([f"global_batch_size={size}"]), 1)
     order = ExampleOrder(size=size, plan=plan, steps_per_epoch=1, seed=None)
     augmenter = Augmenter(AugmentConfig(**keys), 0, data, order)
@@ -53,6 +54,13 @@ def augmented(x, y, weight=None, step=0, run=lambda function: function, **keys):
     return run(augmenter.__call__)(
         MicroBatch(*examples, tf.constant(step, tf.int64), tf.range(size))
     )
+
+
+def test_a_model_that_takes_bytes_gets_the_same_colours():
+    x, y = pictures(5), np.arange(5, dtype=np.int32)
+    unit, raw = (augmented(x, y, pixel_range=white, color_jitter=0.9).x for white in (1, 255))
+    assert np.max(unit) == 1
+    np.testing.assert_allclose(raw / 255, unit, atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.config.schema.augment import AugmentConfig
-from gacli.data.base import Data, Examples, Split, scale_bytes
+from gacli.data.base import Data, Examples, Split, bytes_to_floats
 from gacli.pipeline.augment import mixing
 from gacli.pipeline.augment.checks import check_augmentable
 from gacli.pipeline.augment.colors import recolored
@@ -56,7 +56,7 @@ class Augmenter:
         return replace(self._data.train, fetch=fetch), _SlotOrder(**vars(self._order))
 
     def __call__(self, batch: MicroBatch) -> MicroBatch:
-        """From a micro-batch of fetched examples to what the model and the loss get."""
+        """Turn a micro-batch of fetched examples into what the model and the loss get."""
         if not self._config.mixes:
             return self._alone(batch)
         own, partner, mix = mixing.unpaired(batch)
@@ -65,11 +65,12 @@ class Augmenter:
     def _alone(self, batch: MicroBatch) -> MicroBatch:
         config, seed, data = self._config, self._seed, self._data
         are_bytes = [image.dtype == tf.uint8 for image in images_in(batch.x)]
-        in_unit_range = data.to_model_input is scale_bytes and all(are_bytes)
+        has_range = all(are_bytes) and data.to_model_input is bytes_to_floats(data.info.pixel_range)
+        white = (data.info.pixel_range or 1) if has_range else None
         batch = flipped_and_shifted(config, seed, batch)
         # The rest works on floats. Rounding to bytes would magnify differences between kernels.
         batch = batch._replace(x=data.to_model_input(batch.x))
-        return recolored(config, seed, warped(config, seed, batch), clip=in_unit_range)
+        return recolored(config, seed, warped(config, seed, batch), white)
 
     def _examples(self, slots: tf.Tensor) -> Examples:
         steps, positions = slots // STRIDE, slots % STRIDE

@@ -51,7 +51,7 @@ def check_augmentable(config: AugmentConfig, data_spec: tuple) -> None:
 
 
 def check_mixable(config: AugmentConfig, forward: Forward, data: Data) -> None:
-    """For a run whose examples have two targets, which the loss must weigh row by row."""
+    """Refuse a loss that cannot weigh an example's two targets row by row."""
     if forward.losses.couples_examples or not _scores_each_row(forward, data):
         raise UserError(
             f"{config.in_use('mixup cutmix')[0]} gives each example two targets, so it needs a "

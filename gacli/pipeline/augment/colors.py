@@ -14,8 +14,8 @@ LUMA = (0.299, 0.587, 0.114)
 ERASED_AREAS, MOST_ERASED_RATIO = (0.02, 0.33), 3.3
 
 
-def recolored(config: AugmentConfig, seed: int, batch: MicroBatch, clip: bool) -> MicroBatch:
-    """With `clip`, the values lie between 0 and 1, and stay there."""
+def recolored(config: AugmentConfig, seed: int, batch: MicroBatch, white: int | None) -> MicroBatch:
+    """Jitter and erase each image. If `white` is known, the values stay between 0 and it."""
 
     def uniform(stream: str, count: int, low: float = 0.0, high: float = 1.0) -> tf.Tensor:
         draws = ExampleRng(seed, stream, batch.step, batch.positions)
@@ -26,8 +26,8 @@ def recolored(config: AugmentConfig, seed: int, batch: MicroBatch, clip: bool) -
             images = jittered(images, uniform("color jitter", 3, 1 - strength, 1 + strength))
         if config.hue:
             images = hue_shifted(images, uniform("hue", 1, -config.hue, config.hue))
-        if clip and (config.color_jitter or config.hue):
-            images = tf.clip_by_value(images, 0, 1)
+        if white and (config.color_jitter or config.hue):
+            images = tf.clip_by_value(images, 0, white)
         if config.erasing:
             boxes = random_box(uniform("erased box", 4), ERASED_AREAS, MOST_ERASED_RATIO)
             chosen = aligned(uniform("erasing", 1) < config.erasing, images)
@@ -38,8 +38,8 @@ def recolored(config: AugmentConfig, seed: int, batch: MicroBatch, clip: bool) -
 
 
 def jittered(images: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
-    """Each row's factors scale its distance from black, from its mean grey, and from grey."""
-    brightness, contrast, saturation = (aligned(factors[:, place], images) for place in range(3))
+    """Scale each image's brightness, contrast and saturation by its row of three factors."""
+    brightness, contrast, saturation = (aligned(factors[:, index], images) for index in range(3))
     grey = images
     if images.shape[3:] == [3]:
         grey = tf.reduce_sum(images * LUMA, axis=-1, keepdims=True)

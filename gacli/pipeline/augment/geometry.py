@@ -15,7 +15,7 @@ MOST_CROP_RATIO = 4 / 3
 
 
 def flipped_and_shifted(config: AugmentConfig, seed: int, batch: MicroBatch) -> MicroBatch:
-    """`flip` and `crop_padding` move whole pixels, so they take images of any type."""
+    """Apply `flip` and `crop_padding`. They move whole pixels, so images may have any type."""
     if not (config.flip or config.crop_padding):
         return batch
     rows, padding = tf.size(batch.positions), config.crop_padding
@@ -42,7 +42,7 @@ def flipped_and_shifted(config: AugmentConfig, seed: int, batch: MicroBatch) -> 
 
 
 def warped(config: AugmentConfig, seed: int, batch: MicroBatch) -> MicroBatch:
-    """`resized_crop` and then `rotation`, as one resampling."""
+    """Apply `resized_crop` and then `rotation`, as one resampling."""
     if not (config.crop_areas or config.rotation):
         return batch
     rows, most = tf.size(batch.positions), math.radians(config.rotation)
@@ -53,7 +53,7 @@ def warped(config: AugmentConfig, seed: int, batch: MicroBatch) -> MicroBatch:
 
 
 def resampled(pixels: tf.Tensor, boxes: tf.Tensor, angles: tf.Tensor, filler: int) -> tf.Tensor:
-    """Each box at the full size, turned anticlockwise. Floats are interpolated; classes are not.
+    """Enlarge each box to the full size and turn it anticlockwise. Only floats are interpolated.
 
     It is written as gathers, since XLA lacks TensorFlow's projective transform.
     """
@@ -90,7 +90,7 @@ def resampled(pixels: tf.Tensor, boxes: tf.Tensor, angles: tf.Tensor, filler: in
 
 
 def _moving_all(move: Callable[[tf.Tensor, int], tf.Tensor], batch: MicroBatch) -> MicroBatch:
-    """`move` takes the pixels, and a value for those that come from outside the image."""
+    """Move images, masks and weights alike. `move` takes pixels, and a value for the outside."""
     return batch._replace(
         x=map_images(lambda images: move(images, 0), batch.x),
         y=map_per_pixel(lambda masks: move(masks, IGNORED_LABEL), batch.y, batch.x),

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 
 def images_in(inputs: Any) -> list[Any]:
-    """A lone input may lack channels. Among several inputs, that is more likely a sequence."""
+    """Return the inputs that are images. Only a lone input may be an image without channels."""
     ranks = (4,) if tf.nest.is_nested(inputs) else (3, 4)
     return [part for part in tf.nest.flatten(inputs) if part.shape.rank in ranks]
 
@@ -28,12 +28,12 @@ def map_per_pixel(function: Callable[[tf.Tensor], tf.Tensor], parts: Any, inputs
 
 
 def aligned(values: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
-    """`values` with axes added at the end, so that it broadcasts over `other`."""
+    """Add axes to the end of `values`, so that it broadcasts over `other`."""
     return values[(..., *[None] * (other.shape.rank - values.shape.rank))]
 
 
 def random_box(draws: tf.Tensor, areas: tuple[float, float], most_ratio: float) -> tf.Tensor:
-    """From four uniform draws for each row: top, left, bottom and right, as shares of the sides.
+    """Turn four uniform draws per row into top, left, bottom and right, as shares of the sides.
 
     The area is uniform. The ratio of the sides is log-uniform, as far as the box then fits.
     """
@@ -46,7 +46,7 @@ def random_box(draws: tf.Tensor, areas: tuple[float, float], most_ratio: float) 
 
 
 def pixels_in(boxes: tf.Tensor, images: tf.Tensor) -> tf.Tensor:
-    """Whether each pixel's centre lies in its row's box."""
+    """Return whether each pixel's centre lies in its row's box."""
 
     # Split, since TensorFlow's optimiser drops the new axis of `stacked[:, 0, None]`.
     edges = tf.split(boxes, 4, axis=1)

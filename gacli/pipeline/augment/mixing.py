@@ -17,7 +17,7 @@ from gacli.pipeline.augment.images import aligned, images_in, is_per_pixel, pixe
 
 
 class Mix(NamedTuple):
-    """A row for each example. It has a blend or a box, or neither."""
+    """How examples are mixed: a row for each, with a blend, a box or neither."""
 
     partner_positions: Any
     blends: Any
@@ -27,7 +27,7 @@ class Mix(NamedTuple):
 
 
 def draw_for_step(config: AugmentConfig, seed: int, step: int, examples: int) -> Mix:
-    """The whole global batch's. Each example is the partner of one other, and not its own."""
+    """Draw the mix of a whole global batch. Each example is the partner of exactly one other."""
     # RandomState's streams are frozen, so a run resumes alike after a NumPy upgrade.
     random = np.random.RandomState([seed, step])
     circle, partners = random.permutation(examples), np.empty(examples, np.int32)
@@ -50,7 +50,7 @@ def draw(
     steps: tf.Tensor,
     positions: tf.Tensor,
 ) -> Mix:
-    """The rows for these steps and positions, in the input pipeline."""
+    """Return the rows of the mix for these steps and positions, in the input pipeline."""
 
     def rows(steps: np.ndarray, positions: np.ndarray) -> Mix:
         count = len(steps)
@@ -67,7 +67,7 @@ def draw(
 
 
 def paired(own: Examples, partner: Examples, mix: Mix) -> Examples:
-    """One example, to be sliced like any other. Counting the targets needs none of its inputs."""
+    """Pack examples with their partners. The mix goes with the targets, which are counted alone."""
     weights = None if own[2] is None else (own[2], partner[2])
     return (own[0], partner[0]), (own[1], partner[1], mix), weights
 
@@ -82,13 +82,13 @@ def unpaired(batch: MicroBatch) -> tuple[MicroBatch, MicroBatch, Mix]:
 
 
 def keeps_two_targets(config: AugmentConfig, inputs: Any, targets: Any) -> bool:
-    """CutMix pastes the partner's mask with its pixels, which leaves one mask."""
+    """Return whether a mixed example has two targets. CutMix pastes masks, which leaves one."""
     all_masks = all(is_per_pixel(part, inputs) for part in tf.nest.flatten(targets))
     return config.mixes and bool(config.mixup or not all_masks)
 
 
 def mixed(config: AugmentConfig, own: MicroBatch, partner: MicroBatch, mix: Mix) -> MicroBatch:
-    """Its `y` has the targets with the larger share, by which the training metrics go."""
+    """Mix each example with its partner. `y` gets the target of the larger share, for metrics."""
     share = mix.blends
     if config.cutmix:
         pasted = tf.cast(pixels_in(mix.boxes, images_in(own.x)[0]), tf.float32)

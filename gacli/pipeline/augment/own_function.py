@@ -18,7 +18,7 @@ TRIALS = 16
 
 
 class OwnFunction:
-    """It runs eagerly, so it may use NumPy, TensorFlow or any image library."""
+    """Applies the user's function eagerly, so it may use NumPy, TensorFlow or any image library."""
 
     def __init__(self, config: Target, seed: int, split: Split) -> None:
         self._name, self._seed = f"{KEY}: {config.target}", seed

@@ -21,7 +21,7 @@ IGNORED_COLOUR = (128, 128, 128)
 
 
 def draw_overlays(head: Head, problem: Problem, model: keras.Model, data: Data) -> Overlays | None:
-    """None unless the inputs are flat images."""
+    """Draw a few examples with their masks and predictions, if the inputs are flat images."""
     split, classes = data.validation or data.train, problem.classes or 0
     indices = np.unique(np.linspace(0, split.size - 1, EXAMPLES).astype(np.int64))
     colours = np.vstack([_class_colours(Scheme.of(data.info), classes), IGNORED_COLOUR])
@@ -46,7 +46,7 @@ def draw_overlays(head: Head, problem: Problem, model: keras.Model, data: Data) 
 
 
 def _class_colours(scheme: Scheme, classes: int) -> np.ndarray:
-    """The masks' own colours if they have any, else black and then hues that lie far apart."""
+    """Return the masks' own colours if they have any, else black and then distant hues."""
     own = scheme.palette or scheme.values
     if len(own) == classes and max(own) >= COLOUR:
         return to_colours(np.array(own))
@@ -58,14 +58,14 @@ def _class_colours(scheme: Scheme, classes: int) -> np.ndarray:
 
 
 def as_picture(x: np.ndarray) -> np.ndarray:
-    """Three channels in [0, 255]. Any type but bytes is stretched to that range."""
+    """Return three channels in [0, 255]. Any type but bytes is stretched to that range."""
     pixels = np.atleast_3d(x).astype(np.float32)
     pixels = pixels if pixels.shape[-1] == 3 else pixels[..., [0, 0, 0]]
     return pixels if x.dtype == np.uint8 else (pixels - pixels.min()) * 255 / (np.ptp(pixels) or 1)
 
 
 def _tile(pixels: np.ndarray) -> np.ndarray:
-    """Scaled to the tile's size, with a white gap below and on the right."""
+    """Scale an image to the tile's size, with a white gap below and on the right."""
     image, scale = Image.fromarray(pixels.astype(np.uint8)), TILE_PIXELS / max(pixels.shape[:2])
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     image = image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BOX)

@@ -19,8 +19,8 @@ class ImagesConfig(DatasetConfig):
     images to [0, 1]. `[low,high]` clips to that range, `zscore` uses training's mean and deviation,
     and `dtype` reduces each file to 8 bits by its type's range."""
     strict: Recipe[bool] = True
-    """Refuse stacks, animations, extra bands, lossy masks and images of unread formats. `false`
-    takes the first frame and bands, accepts such masks, and passes over those formats."""
+    """Refuse stacks, animations, extra bands, lossy masks, images of unread formats, and tfds texts
+    that are not UTF-8. `false` uses what it can of them."""
     cache: Layout[Cache] = "auto"
     """Hold decoded examples in memory, or stream them from disk. `auto` holds up to 160 MB."""
 
