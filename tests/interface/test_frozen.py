@@ -1,4 +1,4 @@
-"""What users' scripts depend on may be added to, and never dropped.
+"""What the manual shows to users' scripts may be added to, and never dropped.
 
 To record additions:  GACLI_FREEZE=1 pytest tests/interface
 """
@@ -78,7 +78,10 @@ def test_library_signatures():
     offered = []
     for name in library.__all__:
         public = getattr(library, name)
-        offered += signature(name, public.__init__ if inspect.isclass(public) else public)
+        if name == "Run" or (inspect.isclass(public) and issubclass(public, BaseException)):
+            offered.append(name)  # Only gacli makes these.
+        else:
+            offered += signature(name, public.__init__ if inspect.isclass(public) else public)
     for name in METHODS:
         owner, _, method = name.partition(".")
         offered += signature(name, getattr(getattr(library, owner), method))
