@@ -46,4 +46,6 @@ def load(
         warn=warnings.append,
     )
     data = targets.complete(hydra.utils.get_object(opener)(config, request), saved)
+    if saved:
+        data = data.with_pixel_range(saved.pixel_range)
     return replace(data, warnings=(*data.warnings, *warnings))

@@ -33,8 +33,10 @@ _TEXT_SOURCES = ("gacli.data.pairs.open_pairs", "gacli.data.text.open_text")
 # added or been given another default. A function gets the run's other keys. An entry applies only
 # to runs whose dataset, model, task or optimizer has the key.
 FORMAT_1_DEFAULTS: dict[str, Any | Callable[[Keys], Any]] = {
+    "dataset.batched": False,
     "dataset.intensity": "dtype",
     "dataset.legacy_reading": True,
+    "dataset.reread": False,
     "dataset.sequence_length": lambda keys: (
         512 if keys["dataset._target_"].startswith("gacli.data.chat.") else _UNCHANGED
     ),
@@ -49,9 +51,11 @@ FORMAT_1_DEFAULTS: dict[str, Any | Callable[[Keys], Any]] = {
         or not _applies("model.revision", keys)
         else "keras_hub_network"
     ),
+    "model.pixel_range": 1,
     "optimizer.learning_rate": lambda keys: (
         0.01 if keys["optimizer._target_"] == "keras.optimizers.SGD" else 0.001
     ),
+    "task.reference": lambda keys: "base" if keys.get("lora.path") else _UNCHANGED,
 }
 
 

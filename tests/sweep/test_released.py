@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from gacli.runs.config_file import read_config
+
 VERSIONS = sorted(Path(__file__).with_name("released").iterdir())
 pytestmark = pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
 
@@ -31,3 +33,10 @@ def test_its_finished_job_scores_what_it_did(gacli, version):
     found = json.loads(gacli("evaluate", job, "--json").output)["metrics"]
     saved = json.loads((job / "result.json").read_text())["metrics"]
     assert found["val_loss"] == pytest.approx(saved["val_loss"], rel=1e-4)
+
+
+def test_a_searchs_new_trials_keep_the_defaults_of_its_old_ones(gacli, trainer, version):
+    shutil.copytree(version / "search", "search")
+    assert gacli("resume", "search", "search.trials=3").code == 0
+    old, new = (read_config(Path("search", job, "config.yaml")) for job in "02")
+    assert new.dataset == old.dataset and new.dataset.legacy_reading
