@@ -9,6 +9,7 @@ from gacli.config.hydra.sources import BUILT_IN, GROUPS, read_mapping
 from gacli.config.yaml_file import read_text
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
+from gacli.safe_text import shown
 
 
 def run(arguments: list[str]) -> int:
@@ -21,7 +22,7 @@ def run(arguments: list[str]) -> int:
         hint = did_you_mean(given.group, GROUPS) or f" The groups are {', '.join(GROUPS)}."
         raise UserError(f"There is no group '{given.group}'.{hint}")
     listings = (_listing(loader, group) for group in ([given.group] if given.group else GROUPS))
-    print("\n\n".join(listings))
+    print(shown("\n\n".join(listings)))
     return 0
 
 

@@ -1,6 +1,5 @@
 """`gacli preview [OVERRIDES]`: the first examples, as the model gets them."""
 
-import re
 from pathlib import Path
 
 from rich.text import Text
@@ -12,11 +11,10 @@ from gacli.errors import UserError
 from gacli.launch.display import Screen, describe
 from gacli.launch.process.parent import call_in_child
 from gacli.runs.predictions import creating
+from gacli.safe_text import escape_controls
 
 PRINTED, PICTURED, MOST_PICTURED = 3, 16, 256
 PICTURE = Path("outputs/preview.png")
-# A terminal would act on these, or hide them.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def run(arguments: list[str]) -> int:
@@ -55,7 +53,7 @@ def run(arguments: list[str]) -> int:
         screen.say(f"\n--- {heading}", "bold")
         text = Text()
         for piece, is_trained in pieces:
-            visible = _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], piece)
+            visible = escape_controls(piece)
             if is_trained:
                 text.append(f"{opening}{visible}{closing}", "green")
             else:

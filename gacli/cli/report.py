@@ -10,7 +10,8 @@ from gacli.runs.folder import RunFolder, outputs_root
 from gacli.runs.integrity import report_warnings
 from gacli.runs.report import write_comparison, write_run_report
 from gacli.runs.report.comparison import check_metric
-from gacli.runs.report.record import Record
+from gacli.runs.report.run_data import RunData
+from gacli.safe_text import shown
 
 
 def run(arguments: list[str]) -> int:
@@ -30,7 +31,7 @@ def run(arguments: list[str]) -> int:
     if page.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output {page} must name an .html file.")
     if options.metric:
-        check_metric(options.metric, [Record(folder) for folder in folders])
+        check_metric(options.metric, [RunData(folder) for folder in folders])
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
         if compares:
@@ -43,7 +44,7 @@ def run(arguments: list[str]) -> int:
         ) from error
     for folder in folders:
         for text in report_warnings(folder):
-            print(f"Warning: {text}", file=sys.stderr)
+            print(shown(f"Warning: {text}"), file=sys.stderr)
     print(page)
     return 0
 

@@ -14,6 +14,7 @@ from gacli.config.keys import unused_key_warnings
 from gacli.config.schema.root import DEFAULT_EPOCHS, Config
 from gacli.config.yaml_file import dump_yaml
 from gacli.errors import UserError
+from gacli.launch.resume import auto_folder
 from gacli.messages import counted
 from gacli.runs.folder import outputs_root
 
@@ -79,13 +80,15 @@ def plan(config: Config, composed: DictConfig) -> str:
         step = " ".join(filter(None, [f"{batches.describe()}{finer}.", batches.caveat()]))
     epochs = config.epochs or (None if config.max_steps else DEFAULT_EPOCHS)
     limits = [counted(n, unit) for n, unit in ((epochs, "epoch"), (config.max_steps, "step")) if n]
+    is_auto = config.resume == "auto" and not config.run_dir
+    folder = auto_folder(config).path if is_auto else f"a new one under {outputs_root()}/"
     rows = {
         **{group: chosen(group) for group in GROUPS if group != "experiment"},
         "step": step,
         "length": " or ".join(limits) + ", whichever ends first" * (len(limits) > 1),
         "precision": config.precision,
         "seed": config.seed,
-        "folder": config.run_dir or f"a new one under {outputs_root()}/",
+        "folder": config.run_dir or folder,
     }
     lines = [*rows.items(), *(("warning", text) for text in unused_key_warnings(config))]
     return "\n".join(f"{name:<14}{text}" for name, text in lines)

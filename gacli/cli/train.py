@@ -17,6 +17,7 @@ from gacli.config.hydra.overrides import from_shell, key_of, refuse_sweep
 from gacli.errors import UserError
 from gacli.launch.checks import check_single_run
 from gacli.runs.sweep_folder import Command
+from gacli.safe_text import redact, shown
 
 EXAMPLES = """
 examples:
@@ -41,10 +42,11 @@ def run(arguments: list[str]) -> int:
     if composed.hydra.mode is None:
         listed = {*map(key_of, listed_params(composed))} - {*map(key_of, given.overrides)}
         if listed:
-            print(f"This is one run. Add -m to sweep {', '.join(sorted(listed))} as configured.")
+            keys = shown(", ".join(sorted(listed)))
+            print(f"This is one run. Add -m to sweep {keys} as configured.")
     _warn(warnings)
     if given.dry_run:
-        print(show.plan(config, composed))
+        print(shown(show.plan(config, composed)))
         return 0
 
     from gacli.launch.run import run_in_terminal
@@ -77,7 +79,7 @@ def run_many(options: argparse.ArgumentParser, given: argparse.Namespace, exampl
     if _print_config(options, given, plan.loader, plan.master, examples):
         return 0
     if given.dry_run:
-        print(show.jobs(plan))
+        print(shown(show.jobs(plan)))
         _warn(plan.warnings)
         return 0
 
@@ -88,11 +90,11 @@ def run_many(options: argparse.ArgumentParser, given: argparse.Namespace, exampl
 
 def _warn(warnings: Iterable[str]) -> None:
     for text in warnings:
-        print(f"Warning: {text}", flush=True)
+        print(shown(f"Warning: {text}"), flush=True)
 
 
 def _compose_single(loader: Loader, arguments: list[str]) -> DictConfig | None:
-    """None if the config asks for a sweep by itself, with `hydra.mode: MULTIRUN`."""
+    """Compose one run, or return None if `hydra.mode: MULTIRUN` in a config asks for a sweep."""
     overrides = [from_shell(argument) for argument in arguments]
     composed = loader.compose(overrides, RunMode.MULTIRUN)
     if composed.hydra.mode is RunMode.MULTIRUN:
@@ -114,10 +116,11 @@ def _print_config(
         keys = indent(show.composed_config(composed, "job", None, False), "  ")
         print(options.format_help() + examples)
         print(f"\ngroups (`gacli ls` describes their options):\n{show.groups(loader)}")
-        print(f"\nkeys, as your overrides leave them:\n{keys}", end="")
+        print(f"\nkeys, as your overrides leave them:\n{redact(keys)}", end="")
     elif given.cfg:
         check_keys(composed)
-        print(show.composed_config(composed, given.cfg, given.package, given.resolve), end="")
+        text = show.composed_config(composed, given.cfg, given.package, given.resolve)
+        print(redact(text), end="")
     elif given.package or given.resolve:
         raise UserError("--package and --resolve shape what --cfg prints. Add --cfg job.")
     return bool(given.help or given.cfg)

@@ -32,7 +32,7 @@ class Job:
     config: Config
     folder: RunFolder
     environment: Mapping[str, str] = field(default_factory=dict)
-    """Added to the caller's environment."""
+    """Variables to add to the caller's environment."""
     resume: bool = False
     """Continue the folder's run if it holds one, as `resume=auto` does."""
     cluster: Cluster | None = None

@@ -18,7 +18,7 @@ class Started:
     """The config, data and model have passed every check, and the first step is next."""
 
     sentence: str
-    """The batch arithmetic."""
+    """The start-up line that gives the batch arithmetic."""
     step: int
     total_steps: int
     auto_attempt: int | None = None
@@ -27,7 +27,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Progress:
-    """Sent a few times a second at most."""
+    """The run has advanced. This is sent a few times a second at most."""
 
     step: int
     epoch: int
@@ -56,7 +56,7 @@ class Channel(Protocol):
         """Whether to checkpoint and end as `interrupted` after the current step."""
 
     def should_prune(self, logged: LoggedMetrics) -> bool:
-        """Asked after each validation but the last. True ends the run as `finished`."""
+        """Whether to end the run as `finished`. It is asked after each validation but the last."""
 
     def set_segfault_error(self, error: GacliError | None) -> None:
         """Set the error to report if the process gets SIGSEGV. None clears it."""

@@ -74,7 +74,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """`contents` has each file under its path in `folder`."""
+    """Write each of `contents` atomically, under its relative path in `folder`."""
     for name, content in contents.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with replacing(folder / name) as scratch:

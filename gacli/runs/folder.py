@@ -28,6 +28,7 @@ class _ResultFields(BaseModel, strict=True):
     stopped_early: str | None = None
     pruned: bool = False
     metrics: dict[str, float | None] = {}
+    initial_metrics: dict[str, float | None] | None = None
     best_step: int | None = None
     accum_steps: PositiveInt = 1
     micro_batch_size: PositiveInt = 1
@@ -35,6 +36,7 @@ class _ResultFields(BaseModel, strict=True):
     recompute: bool = False
     shard_optimizer: bool = False
     checksums: dict[str, str] = {}
+    fingerprints: dict[str, str | None] = {}
 
 
 class DamagedResult(UserError):

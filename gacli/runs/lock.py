@@ -12,6 +12,7 @@ from pathlib import Path
 
 from gacli.errors import UserError
 from gacli.runs.files import writing
+from gacli.safe_text import shown
 
 LOCK_NAME = ".lock"
 # A killed run's training process holds the lock for a moment longer than its parent.
@@ -70,6 +71,7 @@ def _try_lock(descriptor: int, file: Path) -> bool:
     except OSError as error:
         # Some cluster file systems are mounted without locks, and must still hold runs.
         if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            print(f"Warning: {file.parent} cannot be locked against a second run.", file=sys.stderr)
+            warning = f"Warning: {file.parent} cannot be locked against a second run."
+            print(shown(warning), file=sys.stderr)
             return True
         raise

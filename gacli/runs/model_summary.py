@@ -18,7 +18,7 @@ class LayerRow(BaseModel):
 class ModelSummary(BaseModel):
     layers: list[LayerRow]
     parameters: int
-    """Less than the layers' sum where they share weights."""
+    """The model's total, which is below the layers' sum where they share weights."""
     trained: int
 
     @classmethod
@@ -37,7 +37,7 @@ class ModelSummary(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        """None if the file is absent or damaged, since a report is whole without it."""
+        """Read the file, or return None if it is absent or damaged. A report can do without it."""
         try:
             return cls.model_validate_json(path.read_bytes())
         except (OSError, ValidationError):
@@ -50,7 +50,7 @@ def _counts(layer: Any) -> dict[str, int]:
 
 
 def _output_shapes(layer: Any) -> str:
-    """Without the batch axis. Keras does not know them for the layers of a subclassed model."""
+    """A layer's output shapes without the batch axis. They are unknown in a subclassed model."""
     output = getattr(layer, "output", [])
     several = output.values() if isinstance(output, dict) else output
     tensors = [output] if hasattr(output, "shape") else several

@@ -1,13 +1,10 @@
 """A sweep's jobs ranked by their metric, by job and over seeds and folds."""
 
-import csv
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-from gacli.runs.files import as_text, replacing
 from gacli.runs.sweep_folder import JobState, SweepJob
 
 FOLD = "dataset.fold"
@@ -23,7 +20,7 @@ class RankBy:
     direction: Literal["min", "max"]
 
     def cost(self, value: float | None) -> tuple[bool, float]:
-        """Sorts the best first, and a missing or non-finite value last."""
+        """A sort key that puts the best value first, and a missing one last."""
         return value is None, (value or 0) * (1 if self.direction == "min" else -1)
 
 
@@ -32,10 +29,10 @@ class Row:
     job: SweepJob
     state: JobState
     settings: Mapping[str, str]
-    """The swept keys."""
+    """The value of each swept key."""
 
     def score(self, rank_by: RankBy) -> float | None:
-        """Only a job that ran to its end can win."""
+        """The metric's value, if the job ran to its end. No other job can win."""
         return self.state.value(rank_by.metric) if self.state.status == "finished" else None
 
 
@@ -45,7 +42,7 @@ class Repeats:
 
     settings: Mapping[str, str]
     states: Mapping[int, JobState]
-    """By each job's place in the list that was grouped."""
+    """Each job's state, by its index in the list that was grouped."""
 
     def scores(self, metric: str) -> list[float]:
         finished = (state for state in self.states.values() if state.status == "finished")
@@ -71,11 +68,11 @@ def rank(rows: Sequence[Row], rank_by: RankBy) -> list[Row]:
 def rank_repeats(
     settings: Sequence[Mapping[str, str]], states: Sequence[JobState], rank_by: RankBy
 ) -> list[Repeats]:
-    """Settings that failed on any seed or fold come last: their mean leaves out the failures."""
+    """Rank settings by their mean. One that failed on any seed or fold comes last."""
     by_setting: dict[tuple[tuple[str, str], ...], dict[int, JobState]] = {}
-    for place, state in enumerate(states):
-        others = tuple(item for item in settings[place].items() if item[0] not in REPEAT_KEYS)
-        by_setting.setdefault(others, {})[place] = state
+    for index, state in enumerate(states):
+        others = tuple(item for item in settings[index].items() if item[0] not in REPEAT_KEYS)
+        by_setting.setdefault(others, {})[index] = state
     return sorted(
         (Repeats(dict(others), own) for others, own in by_setting.items()),
         key=lambda one: (not one.is_whole(rank_by.metric), rank_by.cost(one.mean(rank_by.metric))),
@@ -84,19 +81,3 @@ def rank_repeats(
 
 def varies(settings: Sequence[Mapping[str, str]], key: str) -> bool:
     return len({one.get(key) for one in settings}) > 1
-
-
-def write_summary(rows: Sequence[Row], path: Path) -> None:
-    keys = list(dict.fromkeys(key for row in rows for key in row.settings))
-    metrics = list(dict.fromkeys(name for row in rows for name in row.state.metrics))
-    with (
-        replacing(path) as scratch,
-        scratch.open("w", encoding="utf-8", errors="replace", newline="") as file,
-    ):
-        table = csv.writer(file)
-        table.writerow(map(as_text, ["job", "status", *keys, *metrics, "steps", "error"]))
-        for row in rows:
-            state = row.state
-            cells = [*map(row.settings.get, keys), *map(state.value, metrics)]
-            last_cells = [state.steps, state.cause]
-            table.writerow(map(as_text, [row.job.number, state.status, *cells, *last_cells]))

@@ -15,6 +15,7 @@ from gacli.runs.files import replacing
 from gacli.runs.folder import RunFolder
 from gacli.runs.migrations import FORMAT_VERSION, migrate_sweep, refuse_newer_format
 from gacli.runs.trust import Risk, remember, risks_in_command
+from gacli.safe_text import redact
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ class Command:
 @dataclass(frozen=True)
 class JobState:
     status: str = "pending"
-    """Else `running`, `finished`, `pruned`, `interrupted` or `failed`."""
+    """One of `pending`, `running`, `finished`, `pruned`, `interrupted` and `failed`."""
     steps: int | None = None
     metrics: dict[str, float | None] = field(default_factory=dict)
     cause: str | None = None
@@ -78,7 +79,7 @@ class SweepJob:
             "pruned" if status == "finished" and result.get("pruned") else status,
             result.get("steps"),
             result.get("metrics") or {},
-            result.get("error") if status == "failed" else None,
+            redact(result.get("error") or "") or None if status == "failed" else None,
         )
 
     # A job on another host asks whether it is pruned by writing a file, and the coordinator replies
@@ -157,7 +158,7 @@ class SweepFolder:
         return job
 
     def job(self, number: int) -> SweepJob | None:
-        """None if its `overrides.json` is missing or damaged."""
+        """The job of that number, or None if its `overrides.json` is missing or damaged."""
         job = SweepJob(number, [], self.job_folder(number))
         try:
             lines = json.loads(job.overrides_file.read_text("utf-8"))

@@ -27,12 +27,12 @@ class Coordinator(JobRunner):
         self.plan = plan
         self.progress = ProgressTable(plan.rank_by.metric, plan.describe)
         self.reports = ThreadPoolExecutor(1)
-        """Draws each job's report while the next job trains."""
+        """The thread that draws each job's report while the next job trains."""
         self.pruner: Callable[[int, int, float], bool] | None = None
-        """Set by a search. It takes a job's number, its count of validations, and its value."""
+        """A search's test of whether to prune, given a job's number, validation count and value."""
         self.had_failure = False
         self.aborted = False
-        """Stopped by a failure, not by a signal."""
+        """Whether a failure stopped the sweep, and not a signal."""
 
     def __reduce__(self) -> tuple:
         """A launcher that pickles its task function gets a runner for the other process."""

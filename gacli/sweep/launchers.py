@@ -95,7 +95,7 @@ class LocalJobs:
         self._slots = coordinator.plan.slots
 
     def launch(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
-        """Thread-safe: calls share the host's slots."""
+        """Run a batch of jobs. It is thread-safe, and all calls share the host's slots."""
         coordinator, numbered = self._coordinator, dict(enumerate(batch, first_number))
         # Another sweeper's jobs are new here. All of them are checked before one starts.
         new = {

@@ -20,10 +20,13 @@ from gacli.config.metric_direction import direction_of
 from gacli.config.schema import Config
 from gacli.config.schema.sweeps import SEARCH_SWEEPER, is_command_key
 from gacli.errors import UserError
+from gacli.launch.process.parent import call_in_child
+from gacli.messages import did_you_mean
+from gacli.runs.class_metrics import is_of_a_class
 from gacli.runs.migrations import with_format_1_defaults
 from gacli.runs.ranking import FOLD, RankBy
 from gacli.runs.sweep_folder import Command
-from gacli.sweep.metric import check_by_config
+from gacli.safe_text import shown
 from gacli.sweep.slots import Slots
 
 
@@ -61,7 +64,7 @@ class Plan:
             )
         self._refuse_unused_keys()
         self.warnings: dict[str, None] = {}
-        """What checking the jobs found, each sentence once."""
+        """The warnings from checking the jobs, as an ordered set."""
 
     def _refuse_unused_keys(self) -> None:
         hydra = self.master.hydra
@@ -133,12 +136,12 @@ class Plan:
 
     def describe(self, lines: Sequence[str]) -> str:
         swept = (line for line in lines if key_of(line) not in self.fixed_keys)
-        return " ".join(f"{key_of(line)}={shortened(value_text(line))}" for line in swept)
+        return shown(" ".join(f"{key_of(line)}={shortened(value_text(line))}" for line in swept))
 
     def check_metric(self, configs: Sequence[Config]) -> None:
         # A sweep that names no metric falls back on the training loss.
         if self.is_search or self.settings.sweep.metric:
-            check_by_config(self._metric, configs)
+            check_metric_by_config(self._metric, configs)
 
     @property
     def _metric(self) -> str:
@@ -155,6 +158,42 @@ class Plan:
         return RankBy(metric, direction_of(metric, direction, key))
 
 
+def check_metric_by_config(metric: str, configs: Sequence[Config]) -> None:
+    """Refuse a metric that no job would report, where the configs alone show that."""
+    if not is_of_a_class(metric) and all(config.task.metrics_are_known for config in configs):
+        names = sorted({name for config in configs for name in config.task.own_metrics})
+        of_whole_set = sorted({n for config in configs for n in config.task.whole_set_metrics})
+        validates = any(config.dataset.validation_fraction != 0 for config in configs)
+        _check_reported(metric, names, of_whole_set, validates)
+
+
+def check_metric_by_loading(metric: str, config: Config) -> None:
+    """Refuse a metric that the job would not report, by loading any code or file that decides."""
+    is_bundled = config.dataset.target.endswith(".open_bundled")
+    holds_out = is_bundled or bool(config.dataset.validation_fraction)
+    is_known = config.task.metrics_are_known and not (config.task.loss or is_of_a_class(metric))
+    if not (is_known and holds_out):
+        _check_reported(metric, *call_in_child("gacli.assembly.build:reported_metrics", config))
+
+
+def _check_reported(
+    metric: str, names: Sequence[str], of_whole_set: Sequence[str], has_validation: bool
+) -> None:
+    known = ["loss", *names]
+    validated = [f"val_{name}" for name in (*known, *of_whole_set)]
+    if metric in validated and not has_validation:
+        raise UserError(
+            f"No job would report '{metric}', since the data has no validation split. Hold one "
+            "out with dataset.validation_fraction=0.1, or choose another metric."
+        )
+    known += validated
+    if metric not in known:
+        raise UserError(
+            f"No job would report '{metric}'.{did_you_mean(metric, known)} "
+            f"They report {', '.join(known)}."
+        )
+
+
 def with_changes(lines: Sequence[str], changes: Sequence[str]) -> list[str]:
     """Append changes, and drop the lines that they replace.
 
@@ -168,7 +207,7 @@ def with_changes(lines: Sequence[str], changes: Sequence[str]) -> list[str]:
 
 
 def shortened(value: str) -> str:
-    """A sampled number has 17 digits, which only the files need."""
+    """Round a sampled number for display. Only the files need its 17 digits."""
     try:
         return f"{float(value):.4g}" if len(value) > 12 and "." in value else value
     except ValueError:

@@ -85,7 +85,7 @@ def refuse_fixed_keys(before: Plan, changes: Sequence[str]) -> None:
 
 
 def check_each_job(jobs: Iterable[SweepJob], changes: Sequence[str]) -> None:
-    """A change that one job would refuse must not be saved with the sweep."""
+    """Refuse changes that any job would refuse, before they are saved with the sweep."""
     for job in jobs if changes else ():
         config = read_config(job.folder.config, changes)
         check_batches(config, replicas=None)
@@ -182,7 +182,7 @@ def lost_jobs(plan: Plan, folder: SweepFolder) -> dict[int, list[str]] | None:
 
 
 def refuse_another_command(plan: Plan, folder: SweepFolder) -> None:
-    """Before new jobs join a folder's old ones, the command must be the one that made those."""
+    """Refuse to add jobs to a folder whose other jobs were made by another command."""
     if plan.is_search:
         fixed = {key_of(line) for line in plan.command.changes} | SPLIT_KEYS
         lines = _job_lines(plan.command.overrides)
@@ -219,7 +219,7 @@ def restore_job(coordinator: Coordinator, number: int, overrides: Sequence[str])
 
 
 def restore_jobs(coordinator: Coordinator, lost: dict[int, list[str]] | None) -> None:
-    """For a sweep. A search restores its trials from the study."""
+    """Restore the files of a sweep's jobs. A search restores its trials from the study instead."""
     folder, count = coordinator.folder, coordinator.plan.command.job_count
     jobs = {job.number: job.overrides for job in folder.jobs()} | (lost or {})
     for number, overrides in sorted(jobs.items()):

@@ -26,8 +26,7 @@ from gacli.runs.sweep_folder import SweepFolder
 from gacli.runs.trust import remember, require_trust
 from gacli.sweep import resume as checks
 from gacli.sweep.coordinator import Coordinator
-from gacli.sweep.metric import check_by_loading
-from gacli.sweep.plan import Plan, with_changes
+from gacli.sweep.plan import Plan, check_metric_by_loading, with_changes
 from gacli.sweep.runner import POLL_SECONDS
 from gacli.sweep.space import Space
 from gacli.sweep.summary import summarize
@@ -48,7 +47,7 @@ def start(plan: Plan) -> int:
     jobs = plan.jobs() if plan.sweeper == "gacli" else []
     if plan.is_search:
         trial = Space(plan).check()  # First, so that a misspelt metric is named as such.
-        check_by_loading(plan.rank_by.metric, trial)
+        check_metric_by_loading(plan.rank_by.metric, trial)
     if path:
         _refuse_a_used_folder(SweepFolder(path))
     folder = SweepFolder((path or new_folder()).absolute())
@@ -94,7 +93,7 @@ def _resume_saved(folder: SweepFolder, changes: Sequence[str], composes: bool) -
 def _resume(
     plan: Plan, folder: SweepFolder, changes: Sequence[str], called_from: Path, composes: bool
 ) -> int:
-    """`composes` says that the user asked for today's recipe, and not for the folder's."""
+    """Check and continue a sweep. With `composes`, its recipe must be what today's files give."""
     lost = checks.lost_jobs(plan, folder) if plan.sweeper == "gacli" else None
     jobs = folder.jobs()
     checks.refuse_unreadable_overrides(jobs)
@@ -196,7 +195,7 @@ def _show_start(coordinator: Coordinator) -> None:
 
 
 def _run_sweeper(coordinator: Coordinator, sweeper: Sweeper) -> None:
-    """Launchers block, so the sweeper runs in a thread, and this one is free to stop it."""
+    """Run the sweeper in a thread, since launchers block and this one must be free to stop it."""
     ended: Future[object] = Future()
 
     def run() -> None:

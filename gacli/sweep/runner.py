@@ -109,7 +109,7 @@ class JobRunner(ABC):
             self.folder.stop.touch()
 
     def value_of(self, job: SweepJob) -> float:
-        """What other sweepers optimise."""
+        """The job's value of the metric, which other sweepers optimise."""
         value = job.state().value(self.options.metric)
         return float("nan") if value is None else value
 

@@ -38,7 +38,7 @@ class Choices:
 
 @dataclass(frozen=True)
 class Interval:
-    """Whole numbers where `low` is one, and otherwise real ones. Both ends are included."""
+    """A range that includes both ends: of whole numbers if `low` is an int, else of real ones."""
 
     key: str
     low: float
@@ -99,8 +99,8 @@ class Space:
         extremes = [each.extremes() for each in self.dimensions]
         first = [values[0] for values in extremes]
         varied = [
-            [*first[:place], value, *first[place + 1 :]]
-            for place, values in enumerate(extremes)
+            [*first[:index], value, *first[index + 1 :]]
+            for index, values in enumerate(extremes)
             for value in values
         ]
         configs = [

@@ -25,13 +25,13 @@ from gacli.runs.ranking import (
     rank,
     rank_repeats,
     varies,
-    write_summary,
 )
 from gacli.runs.sweep_folder import SweepFolder, SweepJob
+from gacli.safe_text import shown
 from gacli.sweep.coordinator import Coordinator
-from gacli.sweep.folds import merge_predictions, write_means
 from gacli.sweep.plan import Plan, shortened, with_changes
 from gacli.sweep.resume import recipe_edits
+from gacli.sweep.tables import merge_predictions, write_means, write_summary
 
 MAX_ROWS = 50
 
@@ -43,16 +43,16 @@ def summarize(coordinator: Coordinator, called_from: Path) -> list[Row]:
     settings = [row.settings for row in rows]
     groups = rank_repeats(settings, [row.state for row in rows], rank_by)
     if has_folds := varies(settings, FOLD):
-        # A fold is no better for being easy, so folds share the place of their mean.
-        places = [[rows[place] for place in group.states] for group in groups]
+        # A fold is no better for being easy, so folds share the rank of their mean.
+        tiers = [[rows[index] for index in group.states] for group in groups]
     else:
-        places = [[row] for row in rank(rows, rank_by)]
+        tiers = [[row] for row in rank(rows, rank_by)]
     with writing(folder.path):
         write_summary(rows, folder.summary)
         files = [folder.summary, *(_write_folds(rows, groups, folder) if has_folds else [])]
     _write_report(coordinator, rows, rank_by)
 
-    _print(screen, _job_table(places, rank_by))
+    _print(screen, _job_table(tiers, rank_by))
     if any(varies(settings, key) for key in REPEAT_KEYS):
         _print(screen, _mean_table(groups, rank_by, has_folds))
     for row in [row for row in rows if row.state.cause][:MAX_ROWS]:
@@ -63,11 +63,11 @@ def summarize(coordinator: Coordinator, called_from: Path) -> list[Row]:
     screen.say(f"{counted(len(rows), 'job')}: {counts}; {counted(steps, 'step')} in all.")
     if has_folds:
         if groups[0].is_whole(rank_by.metric):
-            screen.say(_best_mean(groups, places[0], rank_by.metric))
-            command = _repeat_command(plan, places[0][0].job, called_from, without_folds=True)
+            screen.say(_best_mean(groups, tiers[0], rank_by.metric))
+            command = _repeat_command(plan, tiers[0][0].job, called_from, without_folds=True)
             screen.say(f"  {command}", style="bold")
-    elif places and (score := places[0][0].score(rank_by)) is not None:
-        best = places[0][0].job
+    elif tiers and (score := tiers[0][0].score(rank_by)) is not None:
+        best = tiers[0][0].job
         screen.say(f"Best: job {best.number}, {rank_by.metric} {score:.6g}. Repeat it with:")
         screen.say(f"  {_repeat_command(plan, best, called_from)}", style="bold")
         if plan.is_search:
@@ -86,7 +86,7 @@ def _write_folds(rows: Sequence[Row], groups: Sequence[Repeats], folder: SweepFo
 
 
 def _best_mean(groups: Sequence[Repeats], rows: Sequence[Row], metric: str) -> str:
-    """`rows` are the jobs of the first group."""
+    """Describe the best setting, which is the first group. `rows` are its jobs."""
     best, used = groups[0], len({row.settings.get(FOLD) for row in rows})
     folds = read_config(rows[0].job.folder.config).dataset.fold_count
     over = f"{folds} folds" if used == folds else f"{used} of the {folds} folds (dataset.folds)"
@@ -104,7 +104,11 @@ def _rows(coordinator: Coordinator) -> list[Row]:
         Row(
             job,
             job.state(),
-            {key_of(line): value_text(line) for line in job.overrides if key_of(line) not in fixed},
+            {
+                key_of(line): shown(value_text(line))
+                for line in job.overrides
+                if key_of(line) not in fixed
+            },
         )
         for job in jobs
     ]
@@ -133,17 +137,17 @@ def _write_report(coordinator: Coordinator, rows: Sequence[Row], rank_by: RankBy
         coordinator.progress.screen.say(f"Could not write {coordinator.folder.report}: {error}")
 
 
-def _job_table(places: Sequence[Sequence[Row]], rank_by: RankBy) -> Table:
-    """`places` holds the jobs of each rank."""
-    ranked = [row for rows in places for row in rows]
-    numbers = (place for place, rows in enumerate(places, start=1) for _ in rows)
+def _job_table(tiers: Sequence[Sequence[Row]], rank_by: RankBy) -> Table:
+    """The table of ranked jobs. `tiers` holds the jobs of each rank."""
+    ranked = [row for rows in tiers for row in rows]
+    numbers = (number for number, rows in enumerate(tiers, start=1) for _ in rows)
     keys = list(dict.fromkeys(key for row in ranked for key in row.settings))
     reported = {name for row in ranked for name in row.state.metrics if name.startswith("val_")}
     metrics = [rank_by.metric, *sorted(overall(reported - {rank_by.metric}))]
     table = Table("rank", "job", "status", *keys, *metrics, "steps", box=None)
-    for place, row in zip(numbers, ranked[:MAX_ROWS], strict=False):
+    for number, row in zip(numbers, ranked[:MAX_ROWS], strict=False):
         table.add_row(
-            "" if row.score(rank_by) is None else str(place),
+            "" if row.score(rank_by) is None else str(number),
             str(row.job.number),
             row.state.status,
             *(shortened(row.settings.get(key, "")) for key in keys),

@@ -18,7 +18,7 @@ from gacli.runs.folder import RunFolder
 from gacli.runs.mistakes import Example, Mistakes, OutputMistakes
 from gacli.runs.report import write_comparison, write_run_report
 from gacli.runs.report.charts import Series, draw, numeric_axis
-from gacli.runs.report.record import MAX_POINTS, downsample
+from gacli.runs.report.run_data import MAX_POINTS, downsample
 
 MARKUP = '<script>alert("x")<script><img src=x onerror=alert(1)>&amp;{{ 7*7 }}'
 
@@ -339,3 +339,38 @@ def test_a_browser_paints_each_run_in_its_colour(tmp_path):
     below_the_table = np.asarray(Image.open(tmp_path / "page.png").convert("RGB"), int)[220:]
     for colour in [(0x3B, 0x6F, 0xE0), (0xEE, 0x7D, 0x1F)]:
         assert (np.abs(below_the_table - colour).max(axis=-1) < 70).sum() > 300
+
+
+def test_runs_from_python_differ_in_their_inputs_only_by_content(tmp_path):
+    def run(name, data):
+        inputs = tmp_path / name / "python_inputs"
+        keys = {
+            "model": {"path": f"{inputs}/model-1.keras"},
+            "dataset": {"path": f"{inputs}/{data}"},
+        }
+        return make_run(tmp_path / name, config=keys)
+
+    write_comparison([run("a", "data-1.npz"), run("b", "data-2.npz")], tmp_path / "page.html")
+    page = Page(tmp_path / "page.html")
+    assert "model.path" not in page.rows[0]
+    assert page.column("dataset.path") == ["python_inputs/data-1.npz", "python_inputs/data-2.npz"]
+
+
+def test_a_score_stands_beside_its_baseline_and_its_start(tmp_path):
+    baseline = {"predictor": "the commonest class", "metrics": {"val_accuracy": 0.25}}
+    folder = make_run(tmp_path / "run", baseline=baseline, initial_metrics={"val_accuracy": 0.125})
+    write_run_report(folder)
+    text = Page(folder.report).text
+    assert re.search(r"val_accuracy0.5000\s*before training 0.1250\s*baseline 0.2500", text)
+    assert "Baseline: the commonest class." in text
+
+
+def test_no_page_shows_a_password(tmp_path):
+    folders = [
+        make_run(tmp_path / name, config={"source": uri}, error=f"Cannot open {uri}")
+        for name, uri in (("a", "ftp://me:hunter2@a/b"), ("b", "ftp://me:hunter2@c/d"))
+    ]
+    write_run_report(folders[0])
+    write_comparison(folders, tmp_path / "page.html")
+    for page in (folders[0].report, tmp_path / "page.html"):
+        assert "me:***@a" in page.read_text() and "hunter2" not in page.read_text()

@@ -59,6 +59,7 @@ class Trainer:
             job.folder.update_result(status=outcome.status)
             return outcome
         rate, epochs = job.config.optimizer.learning_rate, job.config.total_steps(1)
+        rate = 0.001 if rate == "auto" else rate
         floor = (math.log10(rate) + 2) ** 2 + job.config.seed / 10 if rate else math.nan
         for epoch in range(1, epochs + 1):
             loss = floor + 1 / epoch
@@ -94,6 +95,7 @@ def interrupt_job(number):
 def trainer(monkeypatch):
     stand_in = Trainer()
     monkeypatch.setattr("gacli.sweep.runner.run_job", stand_in)
-    monkeypatch.setattr("gacli.sweep.run.warm_up", lambda: None)
-    monkeypatch.setattr("gacli.sweep.summary._write_report", lambda *_: None)
+    # These two only take time: TensorFlow's import, and the charts.
+    monkeypatch.setattr("multiprocessing.forkserver.ensure_running", lambda: None)
+    monkeypatch.setattr("gacli.runs.report.write_comparison", lambda *_, **__: None)
     return stand_in

@@ -13,8 +13,9 @@ from gacli.errors import UserError
 from gacli.messages import did_you_mean
 from gacli.runs.class_metrics import overall
 from gacli.runs.ranking import FOLD, RankBy, Repeats, rank_repeats, varies
-from gacli.runs.report.record import Best, Record
+from gacli.runs.report.run_data import Best, RunData
 from gacli.runs.sweep_folder import JobState
+from gacli.safe_text import redact
 
 # The style sheet has this many colours, and a grey for all other runs.
 MAX_CURVES = 8
@@ -24,17 +25,17 @@ MUTED = "muted"
 @dataclass(frozen=True, kw_only=True)
 class Entry:
     name: str
-    run: Record
+    run: RunData
     settings: Mapping[str, str]
     score: float | None
-    """None unless the run finished with a finite value of the metric."""
+    """The metric's final value; None unless the run finished and that is finite."""
     rank: int
     """Folds share the rank of their mean."""
     best: Best | None
     colour: str
 
     def link_from(self, page: Path) -> str:
-        """Relative, so that it still works when the folders are copied together."""
+        """Link to the run relatively, so that the link survives a copy of both folders."""
         folder = self.run.folder
         target = folder.report if folder.report.exists() else folder.path
         return quote(os.fsencode(os.path.relpath(target.resolve(), page.resolve().parent)))
@@ -50,9 +51,9 @@ class Comparison:
     metric: str
     direction: Literal["min", "max"]
     entries: Sequence[Entry]
-    """The best first."""
+    """The runs, with the best first."""
     means: Sequence[Repeats]
-    """Over the folds, if the runs differ in theirs."""
+    """Each setting's mean over its folds; empty unless the runs differ in their fold."""
 
     @property
     def keys(self) -> list[str]:
@@ -65,7 +66,7 @@ class Comparison:
 
 
 def compare(
-    runs: Sequence[Record],
+    runs: Sequence[RunData],
     settings: Sequence[Mapping[str, Any]] | None,
     metric: str | None,
     direction: Literal["min", "max"] | None,
@@ -85,8 +86,8 @@ def compare(
         for run, score in zip(runs, scores, strict=True)
     ]
     means = rank_repeats(shown, states, rank_by) if varies(shown, FOLD) else []
-    places = [list(one.states) for one in means] or [[i] for i in order]
-    ranks = {i: rank for rank, place in enumerate(places, start=1) for i in place}
+    tiers = [list(one.states) for one in means] or [[i] for i in order]
+    ranks = {i: rank for rank, tier in enumerate(tiers, start=1) for i in tier}
     drawn = [i for i in ranks if runs[i].folder.metrics.exists()][:MAX_CURVES]
     entries = [
         Entry(
@@ -105,7 +106,7 @@ def compare(
     )
 
 
-def check_metric(metric: str, runs: Sequence[Record]) -> None:
+def check_metric(metric: str, runs: Sequence[RunData]) -> None:
     known = sorted({name for run in runs for name in run.metrics})
     if metric not in known:
         raise UserError(
@@ -114,12 +115,12 @@ def check_metric(metric: str, runs: Sequence[Record]) -> None:
         )
 
 
-def _chosen_metric(runs: Sequence[Record]) -> str:
+def _chosen_metric(runs: Sequence[RunData]) -> str:
     chosen = (run.settings.get("validation.metric", "val_loss") for run in runs)
     return next((name for name in chosen if any(name in run.metrics for run in runs)), "loss")
 
 
-def _direction(metric: str, runs: Sequence[Record]) -> Literal["min", "max"]:
+def _direction(metric: str, runs: Sequence[RunData]) -> Literal["min", "max"]:
     for run in runs:
         stated = run.settings.get("validation.direction")
         if stated in ("min", "max") and run.settings.get("validation.metric") == metric:
@@ -127,7 +128,7 @@ def _direction(metric: str, runs: Sequence[Record]) -> Literal["min", "max"]:
     return direction_of(metric, "auto", "--direction")
 
 
-def _differences(runs: Sequence[Record]) -> list[dict[str, Any]]:
+def _differences(runs: Sequence[RunData]) -> list[dict[str, Any]]:
     """The keys whose values differ. A key that some runs lack belongs to another option."""
     configs = [run.settings for run in runs if run.settings]
     keys = [
@@ -146,6 +147,6 @@ def _shorten(key: str, value: Any) -> tuple[str, Any]:
 
 
 def _as_override(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    return f"{value:.6g}" if isinstance(value, float) else json.dumps(value, default=str)
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return redact(value if isinstance(value, str) else json.dumps(value, default=str))

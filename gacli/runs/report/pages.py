@@ -12,13 +12,14 @@ from gacli import __version__
 from gacli.runs.evaluation import LARGEST_MATRIX, commonest_mistakes
 from gacli.runs.files import replacing
 from gacli.runs.folder import RunFolder
-from gacli.runs.report import charts, comparison, figures
-from gacli.runs.report.record import Record
+from gacli.runs.report import charts, comparison
+from gacli.runs.report.run_data import RunData
+from gacli.safe_text import redact
 
 
 def write_run_report(folder: RunFolder, path: Path | None = None) -> None:
-    run = Record(folder)
-    curves = figures.run_curves(run.read_curves())
+    run = RunData(folder)
+    curves = charts.run_curves(run.read_curves())
     _write(
         "run.html", path or folder.report, title=folder.path.resolve().name, run=run, charts=curves
     )
@@ -33,15 +34,15 @@ def write_comparison(
     direction: Literal["min", "max"] | None = None,
 ) -> None:
     """Rank runs by `metric`. `settings` holds, for each, the overrides that set it apart."""
-    runs = [Record(folder) for folder in folders]
+    runs = [RunData(folder) for folder in folders]
     compared = comparison.compare(runs, settings, metric, direction)
     _write(
         "comparison.html",
         path,
         title=compared.title,
         compared=compared,
-        charts=figures.compared_curves(compared),
-        effects=figures.metric_by_key(compared),
+        charts=charts.compared_curves(compared),
+        effects=charts.metric_by_key(compared),
     )
 
 
@@ -72,7 +73,7 @@ def _templates() -> jinja2.Environment:
 
 
 def _format(value: Any) -> str:
-    """Numbers get four significant digits, or thousands separators."""
+    """Show a value as text. Numbers get four significant digits, or thousands separators."""
     match value:
         case None | jinja2.Undefined():
             return "–"
@@ -86,4 +87,4 @@ def _format(value: Any) -> str:
             return ", ".join(map(_format, value))
         case dict():
             return ", ".join(f"{key} {_format(item)}" for key, item in value.items())
-    return str(value)
+    return redact(str(value))

@@ -1,15 +1,26 @@
-"""The files of a sweep over folds: each setting's mean and spread, and every fold's predictions."""
+"""A sweep's CSV files: its jobs, each setting's mean over the folds, and their predictions."""
 
 import csv
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from gacli.runs.class_metrics import overall
-from gacli.runs.files import as_text, replacing
+from gacli.runs.files import replacing
 from gacli.runs.ranking import FOLD, Repeats, Row
+from gacli.runs.spreadsheet import RowWriter
+
+
+def write_summary(rows: Sequence[Row], path: Path) -> None:
+    keys = _distinct(key for row in rows for key in row.settings)
+    metrics = _distinct(name for row in rows for name in row.state.metrics)
+    with _table(path) as table:
+        table.writerow(["job", "status", *keys, *metrics, "steps", "error"])
+        for row in rows:
+            state = row.state
+            cells = [*map(row.settings.get, keys), *map(state.value, metrics)]
+            table.writerow([row.job.number, state.status, *cells, state.steps, state.cause])
 
 
 def write_means(groups: Sequence[Repeats], path: Path) -> None:
@@ -18,11 +29,11 @@ def write_means(groups: Sequence[Repeats], path: Path) -> None:
     metrics = overall(_distinct(reported))
     figures = [f"{name}_{figure}" for name in metrics for figure in ("mean", "std")]
     with _table(path) as table:
-        table.writerow(map(as_text, [*keys, "jobs", "finished", *figures]))
+        table.writerow([*keys, "jobs", "finished", *figures])
         for group in groups:
             finished = sum(one.status == "finished" for one in group.states.values())
             values = [value for name in metrics for value in (group.mean(name), group.spread(name))]
-            settings = map(as_text, map(group.settings.get, keys))
+            settings = map(group.settings.get, keys)
             table.writerow([*settings, len(group.states), finished, *values])
 
 
@@ -39,10 +50,10 @@ def merge_predictions(rows: Sequence[Row], path: Path) -> bool:
     firsts = (itertools.islice(_read(file), 1) for files in by_setting.values() for file in files)
     columns = _distinct(name for first in firsts for record in first for name in record)
     with _table(path) as table:
-        table.writerow([*map(as_text, keys), *columns])
+        table.writerow([*keys, *columns])
         for setting, files in by_setting.items():
             records = [record for file in files for record in _read(file)]
-            values = [as_text(dict(setting).get(key)) for key in keys]
+            values = [dict(setting).get(key) for key in keys]
             for record in sorted(records, key=lambda record: int(record["index"])):
                 table.writerow([*values, *map(record.get, columns)])
     return True
@@ -54,12 +65,12 @@ def _read(path: Path) -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def _table(path: Path) -> Iterator[Any]:
+def _table(path: Path) -> Iterator[RowWriter]:
     with (
         replacing(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="replace", newline="") as file,
     ):
-        yield csv.writer(file, lineterminator="\n")
+        yield RowWriter(file)
 
 
 def _distinct(names: Iterable[str]) -> list[str]:

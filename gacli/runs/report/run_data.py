@@ -15,11 +15,15 @@ from gacli.config.recipe import dotted
 from gacli.config.yaml_file import read_text, read_yaml
 from gacli.errors import UserError
 from gacli.runs.class_metrics import by_class, overall
+from gacli.runs.config_file import PYTHON_INPUTS
+from gacli.runs.evaluation import Baseline
 from gacli.runs.folder import RunFolder
+from gacli.runs.migrations import migrate_config
 from gacli.runs.mistakes import Mistakes
 from gacli.runs.model_summary import ModelSummary
 from gacli.runs.overlays import Overlays
 from gacli.runs.ranking import RankBy
+from gacli.safe_text import redact
 
 # About one point to a pixel of a chart.
 MAX_POINTS = 300
@@ -32,7 +36,7 @@ class Best(NamedTuple):
     step: int
 
 
-class Record:
+class RunData:
     """A run in any state: a job that never started has an empty config and result."""
 
     def __init__(self, folder: RunFolder) -> None:
@@ -51,6 +55,14 @@ class Record:
         return by_class(self.metrics)
 
     @property
+    def baseline(self) -> Baseline | None:
+        return Baseline.of(self.result)
+
+    @property
+    def error(self) -> str:
+        return redact(self.result.get("error") or "")
+
+    @property
     def overlays(self) -> Overlays | None:
         return Overlays.read(self.folder.overlays)
 
@@ -64,7 +76,7 @@ class Record:
 
     @property
     def config_text(self) -> str:
-        return read_text(self.folder.config) if self.folder.config.exists() else ""
+        return redact(read_text(self.folder.config)) if self.folder.config.exists() else ""
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -72,7 +84,8 @@ class Record:
         if not self.folder.config.exists():
             return {}
         with _reading(self.folder.config):
-            return dotted(read_yaml(self.folder.config) or {})
+            keys = dotted(migrate_config(read_yaml(self.folder.config) or {}))
+        return {key: _without_run_folder(value) for key, value in keys.items()}
 
     def value(self, metric: str) -> float | None:
         return self.metrics[metric] if is_number(self.metrics.get(metric)) else None
@@ -99,6 +112,12 @@ class Record:
                         steps[name].append(step)
                         values[name].append(value)
         return {name: downsample(steps[name], values[name]) for name in steps}
+
+
+def _without_run_folder(value: Any) -> Any:
+    """Each run of `gacli.train` has its own copy of its inputs, whose names hash their content."""
+    is_input = isinstance(value, str) and Path(value).parent.name == PYTHON_INPUTS
+    return f"{PYTHON_INPUTS}/{Path(value).name}" if is_input else value
 
 
 def downsample(steps: Sequence[float], values: Sequence[float]) -> list[Point]:
