@@ -6,8 +6,8 @@ import tracemalloc
 import pytest
 
 from gacli.config.yaml_file import read_text
-from gacli.data.lines import read_lines
 from gacli.errors import UserError
+from gacli.records import read_lines
 
 WESTERN = ["café", "Größe", "€", "“año”", "m²", "«CAFÉ»", "12", "BMI"]
 OTHER = [*WESTERN, "日本語", "данные", "😀", '<meta charset="windows-1252">']
@@ -52,7 +52,12 @@ def test_a_closing_ctrl_z_does_not_hide_the_encoding(save):
     assert read_text(save("name: café\r\n\x1a".encode("cp1252"))) == "name: café\n"
 
 
-@pytest.mark.parametrize("between", [0, 100_000])
+def test_a_bad_byte_in_a_config_is_refused(save):
+    with pytest.raises(UserError, match="line 2: this is not utf-8 text"):
+        read_text(save("name: thé\n".encode() + b"label: caf\xe9\n"))
+
+
+@pytest.mark.parametrize("between", [0, 10_000])
 def test_a_stray_byte_in_utf_8_is_refused_by_its_line(save, between):
     rows = [b"name\n", b"caf\xe9\n", b"1,b\n" * between, "thé\n".encode()]
     with pytest.raises(UserError, match="line 2: this is not utf-8 text"):

@@ -17,6 +17,7 @@ from gacli.data.splits import digest
 from gacli.errors import UserError
 from gacli.messages import counted
 from gacli.records import Shards, find_shards, find_splits
+from gacli.records.reader import refuse_unused_options
 
 DEFAULT_FRACTION = 0.1
 # What a set may call its own splits, in order of preference.
@@ -124,8 +125,9 @@ def read_splits(
         )
     if not (request.saved or config.legacy_reading):
         others = [file for shards in (validation, test) if shards for file in shards.files]
+        refuse_unused_options([*train.files, *others], config.read_options)
         for own, other in itertools.product(train.files, others):
-            if filecmp.cmp(own, other, shallow=False) if own != other else True:
+            if filecmp.cmp(own, other, shallow=False):
                 raise UserError(f"'{other}' is the training file '{own}'. {_SCORE_OTHER_DATA}")
     first = read(train)
     return Holdout(first, validation and read(validation), test and read(test), tuple(notices))

@@ -36,12 +36,12 @@ class ReadOptions:
         return cls(**{field.name: keys[field.name] for field in fields(cls) if field.name in keys})
 
     def to_keys(self) -> dict[str, Any]:
-        """Return the options that are off their defaults, for `data.json`."""
+        """Return the options that later files need, for `data.json`. Defaults are left out."""
         given = {field.name: getattr(self, field.name) for field in fields(self)}
         return {
             name: list(value) if name == "columns" else value
             for name, value in given.items()
-            if value not in (getattr(ReadOptions, name), [])
+            if value not in (getattr(ReadOptions, name), []) and name != "legacy_reading"
         }
 
 

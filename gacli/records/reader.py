@@ -3,8 +3,8 @@
 import bisect
 import itertools
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,12 @@ _STREAMED_ROWS = 256
 _MAX_EMPTY_CELLS_PER_FIELD = 1000
 _SAVE_AS_TEXT = "Save it as JSON Lines or CSV"
 _FORM = 'Each record must be one object, like {"name": "value"}.'
+_READS_KEY = {
+    **{key: {"text", "delimited"} for key in ("delimiter", "quotes")},
+    **{key: {"text", "delimited", "workbook"} for key in ("header", "columns")},
+    "encoding": {"text", "delimited", "json"},
+    "sheet": {"workbook"},
+}
 
 
 def kind_of(path: Path, encoding: str | None) -> Kind:
@@ -49,6 +55,30 @@ def kind_of(path: Path, encoding: str | None) -> Kind:
 def holds_records(shards: Shards, encoding: str | None) -> bool:
     """False for plain lines of text."""
     return kind_of(shards.files[0], encoding) != "text"
+
+
+def options_for_new_file(shards: Shards, trained: ReadOptions, names: Sequence[str]) -> ReadOptions:
+    """Return the training file's options, unless this file has a header with one of the names."""
+    own, path = replace(trained, delimiter=None, header="auto", columns=()), shards.files[0]
+    if own == trained or (kind := kind_of(path, own.encoding)) in ("json", "parquet"):
+        return trained
+    with suppress(UserError), _open_grid(path, kind, Expected(likely=names), own) as grid:
+        # Numbered columns are no names: a row of data may hold a 0 too.
+        if any(match_name(name, grid.header.names) for name in names if not name.isdecimal()):
+            return own
+    return trained
+
+
+def refuse_unused_options(files: Sequence[Path], options: ReadOptions) -> None:
+    """Refuse a key that none of a run's files has any use for."""
+    kinds = {
+        kind_of(path, options.encoding) for path in {data_suffix(f): f for f in files}.values()
+    }
+    for key in options.to_keys():
+        if not kinds & _READS_KEY[key]:
+            raise UserError(
+                f"dataset.{key} does not apply to the format of '{files[0]}'. Remove it."
+            )
 
 
 def stream_records(
@@ -126,6 +156,11 @@ class Columns:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    def add_file(self, path: Path, unit: str, numbers: Iterable[int]) -> None:
+        """Note where records stand that were read elsewhere, such as plain lines of text."""
+        self._files.append((len(self), path, unit, set(self.names)))
+        self.numbers.extend(numbers)
+
     def column(self, name: str) -> str:
         """Return the files' own spelling of a name. Every shard must have that column."""
         if (found := match_name(name, self.names)) is None:
@@ -138,10 +173,10 @@ class Columns:
             )
         return found
 
-    def values(self, name: str) -> list[Any]:
+    def values(self, name: str, in_every_file: bool = True) -> list[Any]:
         """Return a column as Python values. A record that lacks the field has None."""
         values: list[Any] = []
-        for chunk in self.chunks[self.column(name)]:
+        for chunk in self.chunks[self.column(name) if in_every_file else name]:
             values += chunk.to_pylist() if hasattr(chunk, "to_pylist") else chunk
         return values
 

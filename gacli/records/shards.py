@@ -66,7 +66,7 @@ def find_shards(path: Path, split: SplitName | None = None) -> Shards:
     found = find_splits(path)
     if shards := found.get(split) or found.get(None):
         return shards
-    if len(found) == 1 and "train" not in found:
+    if len(found) == 1:
         return found.popitem()[1]
     raise UserError(
         f"'{path}' has shards named {' and '.join(map(str, found))}, and none named {split}. "

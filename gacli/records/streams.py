@@ -39,10 +39,14 @@ _ZIP = b"PK\x03\x04"
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
+def unpacked(path: Path) -> Path:
+    """Return the name without its compression's suffix."""
+    return path.with_suffix("") if path.suffix.lower() in _PACKED_SUFFIXES else path
+
+
 def data_suffix(path: Path) -> str:
     """Return the suffix that names the format: `.csv` for `Train.CSV.gz`."""
-    suffix = path.suffix.lower()
-    return Path(path.stem).suffix.lower() if suffix in _PACKED_SUFFIXES else suffix
+    return unpacked(path).suffix.lower()
 
 
 def _open_zstd(file: IO[bytes]) -> Any:

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, time
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ def open_workbook(path: Path, expected: Expected, options: ReadOptions) -> Itera
         def rows() -> Rows:
             below = itertools.islice(_values(path, load, name), header.row, None)
             for number, row in enumerate(below, start=header.row + 1):
-                typed.update(i for i, value in enumerate(row) if isinstance(value, float))
+                typed.update(i for i, value in enumerate(row) if isinstance(value, float | Decimal))
                 yield number, _padded(clean(map(as_text, row)), len(header.names))
 
         yield Grid(header, checked_rows(path, rows(), header), typed=typed)
@@ -119,7 +120,19 @@ def _values(path: Path, load: Callable[[bool], Any], name: str) -> Iterator[list
                     f"'{path}', sheet '{name}', cell {cell.coordinate}: the formula has no saved "
                     "result. Open the workbook in a spreadsheet program, and save it."
                 )
-        yield [cell.value for cell in row]
+        yield list(map(_value_of, row))
+
+
+def _value_of(cell: Any) -> Any:
+    """A percentage keeps its sign, so that 12% beside a plain 12 is noticed, as in CSV."""
+    if type(cell.value) in (int, float) and cell.number_format.endswith("%"):
+        return _Percent(Decimal(repr(cell.value)).scaleb(2))
+    return cell.value
+
+
+class _Percent(Decimal):
+    def __str__(self) -> str:
+        return f"{self:f}%"
 
 
 @contextmanager

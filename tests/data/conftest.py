@@ -5,8 +5,10 @@ import tensorflow as tf
 from gacli import data
 from gacli.config.schema.datasets import SCHEMAS
 from gacli.config.schema.datasets.python import CustomDatasetConfig
+from gacli.data.targets import ClassLabels, NextTokens, Numbers
 
 TARGETS = {target.rpartition(".open_")[2]: target for target in SCHEMAS}
+CODECS = {"classification": ClassLabels, "regression": Numbers, "language_model": NextTokens}
 
 
 @pytest.fixture
@@ -16,6 +18,7 @@ def load():
     def load(source, task="classification", seed=0, saved=None, tokenizer=None, **keys):
         target = TARGETS.get(source, source)
         config = SCHEMAS.get(target, CustomDatasetConfig)(_target_=target, **keys)
+        task = CODECS[task](task) if isinstance(task, str) else task
         return data.load(config, task=task, seed=seed, saved=saved, tokenizer=tokenizer)
 
     return load

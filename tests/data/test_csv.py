@@ -79,7 +79,8 @@ def test_columns_become_the_stated_vector(table, fetch):
 def test_a_spreadsheets_file_gives_the_same_examples_as_a_clean_one(table, form):
     clean, saved = table(CLEAN), table(SAVED_AS[form])
     np.testing.assert_equal(everything(saved.train), everything(clean.train))
-    assert saved.info == clean.info
+    assert saved.info.fingerprint == clean.info.fingerprint
+    assert saved.info.preprocessing["columns"] == clean.info.preprocessing["columns"]
 
 
 def test_numbers_read_back_in_every_notation():
@@ -117,6 +118,7 @@ def test_a_two_way_number_follows_the_file_or_the_setting(table, content, keys, 
         ("x;kind\n1,5;a\n2,5;a\n2.5;b\n", "row 4, column 'x': '2.5' has another decimal mark"),
         ("x,kind\n1,a\n2,b\n3O,a\n", "row 4, column 'x': '3O' is not a number"),
         ("x,kind\n$1,a\n2,b\n3,b\n€3,a\n", r"row 2, column 'x': '\$1' is not a number"),
+        ("x,kind\n5%,a\n12,b\n7%,a\n", "row 3, column 'x': '12' has no percent sign"),
         ("x,kind\n1,a\n1e60,b\n", "row 3, column 'x': '1e60' is too large"),
         ("x,kind\n1,a\n2,\n", "row 3, column 'kind': the label is missing"),
         ("x,kind\n1,1\n2,NA\n", "row 3, column 'kind': the label is missing"),
@@ -254,7 +256,11 @@ def test_long_class_numbers_keep_their_digits(table):
     assert table("x,kind\n" + "".join(f"1,{name}\n" for name in names)).info.class_names == names
     with pytest.raises(UserError, match=r"row 3.*may have lost digits"):
         table("x,kind\n1,5\n2,1.23457E+18\n")
-    assert "'7' and '007' count as one" in table("x,kind\n1,7\n2,007\n3,8\n").warnings[0]
+    codes = "x,kind\n1,7\n2,007\n3,8\n"
+    with pytest.raises(UserError, match="'7' and '007' could be one class or two"):
+        table(codes)
+    assert table(codes, numbers="kind").info.class_names == ("7", "8")
+    assert table(codes, categorical="kind").info.classes == 3
 
 
 def test_every_identifier_is_named_at_once_with_its_remedy(table):
@@ -277,9 +283,47 @@ def test_rows_without_a_label_can_be_left_out(table, task):
         table("x,kind\n1,\n2,\n", task, skip_unlabelled=True)
 
 
-def test_a_column_that_counts_the_rows_is_pointed_out(table):
+def test_a_column_that_counts_the_rows_is_an_input_only_if_listed(table, load, tmp_path):
     shuffled = np.random.default_rng(0).permutation(40)[:30]
     rows = [f"{100 + n},{n % 9},{n * n},{n % 2}\n" for n in shuffled]
-    data = table("id,age,area,kind\n" + "".join(rows))
-    assert [warning.split("'")[1] for warning in data.warnings] == ["id"]
-    assert codec_for(data.info).describe() == "3 columns (id, age, area)"
+    content = "id,age,area,kind\n" + "".join(rows)
+    data = table(content)
+    assert data.info.fingerprint == table(content, ignore="id").info.fingerprint
+    again = load("csv", path=tmp_path / "data.csv", label="kind", saved=data.info)
+    assert (again.train.size, again.validation.size) == (27, 3)  # It is known as the run's own.
+    for keys in ({"numbers": "id"}, {"legacy_reading": True}):
+        assert codec_for(table(content, **keys).info).describe() == "3 columns (id, age, area)"
+    with pytest.raises(UserError, match=r"no input but id.*dataset\.numbers"):
+        table(content, ignore=["age", "area"])
+
+
+def predicted(data, path):
+    """The first number of a new file, in the training file's units."""
+    ((_, x),) = codec_for(DataInfo.from_json(data.info.to_json())).batches(path)
+    column = data.info.preprocessing["columns"][0]
+    return pytest.approx(x[0, 0] * column["deviation"] + column["mean"], abs=1e-3)
+
+
+def test_later_files_take_the_decimal_mark_of_training(table, write):
+    data = table('x,z,kind\n"1.234,5",0.5,a\n7,1.5,b\n')
+    for content in ("x,z\n5.200,1\n", "x;z\n5.200;1\n", "x,z\n5.200,2.5\n"):
+        assert predicted(data, write(content, "new.csv")) == 5200
+    assert predicted(data, write("x,z\n5.200,1\n3.5,1\n", "new.csv")) == 5.2
+    test = write("x,z,kind\n1.234,1,a\n", "test.csv")
+    data = table('x,z,kind\n"1.234,0",0.5,a\n7,1.5,b\n', test_path=test)
+    assert everything(data.test)[0][0, 0] == everything(data.train)[0][0, 0]
+
+
+def test_percent_signs_must_agree_across_files(table, write):
+    data = table("x,kind\n10%,a\n0,b\n30%,b\n")
+    assert predicted(data, write("x\n12%\n", "new.csv")) == 0.12
+    with pytest.raises(UserError, match="'12' has no percent sign, unlike the training file's"):
+        predicted(data, write("x\n12\n", "new.csv"))
+    data = table("x,kind\n10%,a\n0.3,b\n", numbers="x")
+    assert data.info.preprocessing["columns"][0]["mean"] == pytest.approx(0.2)
+
+
+def test_later_files_keep_the_meaning_of_labels_and_categories(table, write):
+    test = write("sold,zip,kind\nTRUE,10.0,01\n", "test.csv")
+    data = table("sold,zip,kind\nTrue,10,01\nFalse,20,A\n", categorical="zip", test_path=test)
+    np.testing.assert_equal(everything(data.test), [one[:1] for one in everything(data.train)])

@@ -6,10 +6,11 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
-from gacli.data.sheet import Sheet
 from gacli.data.table.columns import learn_column
-from gacli.data.table.values import read_values
+from gacli.data.table.sheet import Sheet
+from gacli.data.table.values import Notation, read_values
 from gacli.errors import UserError
+from gacli.records import Columns, ReadOptions, Shards
 
 DAYS = [
     *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y", "%m/%d/%y"),
@@ -21,8 +22,10 @@ CLOCKS = ["", " %H:%M:%S", "T%H:%M:%S.000Z", " %-I:%M:%S %p", ", %H:%M:%S +01:00
 
 def read(order=None, kind="any", **columns):
     cells = pd.DataFrame(columns, dtype="string")
-    sheet = Sheet(Path("t.csv"), cells, np.arange(2, len(cells) + 2), ",", ())
-    values = read_values(sheet, dict.fromkeys(columns, kind), None, order).columns
+    source = Columns(Shards(Path("t.csv"), (), Path()), ReadOptions(), names=list(columns))
+    source.add_file(Path("t.csv"), "row", range(2, len(cells) + 2))
+    sheet = Sheet(source, cells, np.arange(len(cells)), frozenset(), {})
+    values = read_values(sheet, dict.fromkeys(columns, kind), Notation(date_order=order)).columns
     return {name: column.tolist() for name, column in values.items()}
 
 

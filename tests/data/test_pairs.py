@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from gacli.data.codec import codec_for
-from gacli.data.identities import Identities
+from gacli.data.targets import Identities
 from gacli.errors import UserError
 
 ROWS = [["a cat", "feline, small", "a car"], ["dog", 'says "woof"', "a cat"], ["é", "b; c", "dog"]]
@@ -91,6 +91,10 @@ def test_texts_that_are_cut_to_the_same_tokens_are_duplicates(pairs, fetch):
         (table(), {"anchor": "positive", "positive": "Positive"}, "one column twice"),
         ("question,answer,context\na,b,c\n", {}, "any of answer, context could be the positive"),
         ("sentence1,sentence2,score\na,b,0\nc,d,5\n", {}, "grades its pairs"),
+        ("a,b,gold_label\nc,d,neutral\ne,f,g\n", {"anchor": "a", "positive": "b"}, "gold_label"),
+        ("query,answer,same\na,b,0\nc,d,1\ne,f,1\n", {}, "grades its pairs in the column 'same'"),
+        ("anchor,positive,label\na,b,0\nc,d,1\n", {}, "grades its pairs"),
+        ("premise,hypothesis,y\na,b,contradiction\n", {}, "grades its pairs"),
         ("anchor,positive\na,b\nc, \n", {}, "row 3, column 'positive': the text is empty"),
         ("anchor,positive\na,b\n", {}, "one pair"),
         (lines(OBJECTS[0], {"anchor": "a"}), {}, "line 2, column 'negative': the text is missing"),
@@ -98,7 +102,7 @@ def test_texts_that_are_cut_to_the_same_tokens_are_duplicates(pairs, fetch):
         (lines({"query": 7, "pos": "a"}), {}, "line 1, column 'query': 7 is not a string"),
         (lines(OBJECTS[0]) + '\n{"anchor": \n', {}, "line 3, column 11"),
         (lines(OBJECTS[0], "text"), {}, "line 2: this is not a JSON object"),
-        (lines(*OBJECTS), {"delimiter": ";"}, "not a delimited file"),
+        (lines(*OBJECTS), {"delimiter": ";"}, "dataset.delimiter does not apply"),
         ("PAR1 and no more", {}, "not a whole Parquet file"),
     ],
 )
@@ -127,3 +131,43 @@ def test_new_texts_come_from_lines_or_a_column(pairs, tmp_path):
     assert read("new.jsonl", lines({"q": "one", "text": "two"})) == {"1": "two"}
     with pytest.raises(UserError, match=r"no column 'text'.*--column"):
         read("new.csv", "one\ntwo\n")
+
+
+def test_a_score_of_pairs_that_all_match_is_no_grade(pairs):
+    assert pairs("query,positive,score\na,b,0.9\nc,d,0.7\n").train.size == 2
+    assert pairs("query,answer,score\na,b,4\nc,d,5\n", ignore="score").train.size == 2
+
+
+def test_an_anchor_is_held_out_with_all_its_positives(pairs, fetch):
+    records = [{"query": f"q{i}", "pos": [f"a{i}", f"b{i}"]} for i in range(10)]
+    records += [{"query": f"Q{i}", "pos": f"c{i}"} for i in range(10)]
+    data = pairs(lines(*records), "p.jsonl", validation_fraction=0.2, test_fraction=0.3)
+    anchors = [{row[0].lower() for row in texts_of(data, fetch(s)[0])} for s in data.splits]
+    assert [len(own) for own in anchors] == [5, 2, 3] and len(set().union(*anchors)) == 10
+    assert [split.size for split in data.splits] == [15, 6, 9]
+    old = pairs(None, "p.jsonl", validation_fraction=0.17, legacy_reading=True)
+    assert old.validation.size == 5
+
+
+def test_one_long_record_does_not_widen_every_example(pairs, fetch):
+    negatives = [[f"n{j}" for j in range(300 if i == 7 else 1)] for i in range(99)]
+    content = lines(*({"query": f"q{i}", "pos": "p", "neg": n} for i, n in enumerate(negatives)))
+    with pytest.raises(UserError, match=r"line 8: it has 300 negatives.*dataset.max_negatives="):
+        pairs(content, "p.jsonl")
+    data = pairs(content, "p.jsonl", max_negatives=2)
+    assert texts_of(data, fetch(data.train, [7])[0]) == [["q7", "p", "n0", "n1"]]
+    many = list(map(str, range(1500)))
+    with pytest.raises(UserError, match="each of its 1,500 positives would get all 1,500"):
+        pairs(lines({"query": "q", "pos": many, "neg": many}), "p.jsonl")
+
+
+def test_later_files_are_read_as_the_training_file_was(pairs, fetch, tmp_path):
+    (tmp_path / "test.csv").write_text("question,answer,context\nq,a,c\n")
+    data = pairs("question,context\na,b\nc,d\n", test_path=tmp_path / "test.csv")
+    assert texts_of(data, fetch(data.test)[0]) == [["q", "c"]]
+
+    data = pairs("a~b\nc~d\n", delimiter="~", columns=["anchor", "positive"])
+    for content in ("e~f\n", "id,text\n1,e\n"):
+        (tmp_path / "new.csv").write_text(content)
+        [(_, tokens)] = codec_for(data.info).batches(tmp_path / "new.csv")
+        assert texts_of(data, tokens) == ["e"]

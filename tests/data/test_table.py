@@ -69,11 +69,13 @@ def test_parquet_and_a_spreadsheet_give_the_examples_of_a_clean_file(sample, tab
     )
     (tmp_path / "german.csv").write_text(f"Wohnungen\n\n{german}", "cp1252")
     for other in (
-        table(typed.set_index(np.arange(23)[::-1].copy()), "homes.parquet"),
+        table(typed.set_index(np.arange(23)[::-1].copy()), "homes.parquet", ignore="raw"),
         load("table", path=tmp_path / "german.csv", validation_fraction=0, **KEYS),
     ):
         assert other.train.fingerprint == clean.train.fingerprint
         np.testing.assert_equal(everything(other.train), everything(clean.train))
+    with pytest.raises(UserError, match=r"'raw': it holds .*binary.*dataset\.ignore"):
+        table(typed, "homes.parquet")
 
 
 def test_csv_is_a_table_without_dates_or_images(sample, table, load, tmp_path):
@@ -114,12 +116,32 @@ def test_a_second_file_is_read_as_the_first_was(sample, table, tmp_path):
     frame, _ = sample
     frame = frame.assign(listed=frame.listed.dt.strftime("%d/%m/%Y"))
     second = frame[frame.listed.str[:2] < "13"]
-    second.drop(columns="trust").iloc[:, ::-1].to_csv(tmp_path / "test.csv", index=False)
+    second.to_csv(tmp_path / "test.csv", index=False)
+    with pytest.raises(UserError, match=r"row 2, column 'owner'.* is a group of the training data"):
+        table(frame, test_path=tmp_path / "test.csv")
+    second.drop(columns=["trust", "owner"]).iloc[:, ::-1].to_csv(tmp_path / "test.csv", index=False)
     data = table(frame, test_path=tmp_path / "test.csv")
     x, y, weights = everything(data.test)
     expected = tf.nest.map_structure(lambda a: a[second.index], everything(data.train)[:2])
     np.testing.assert_equal((x, y), expected)
-    assert weights is None and "of its groups with the training file" in data.warnings[0]
+    assert weights is None
+
+
+def test_the_spellings_of_one_group_stay_in_one_split(table):
+    spellings = ["{}", "{}.0", " {}", "00{}", "{},00"]
+    frame = pd.DataFrame(
+        {"x": n % 3, "kind": n % 2, "who": form.format(n)} for n in range(10) for form in spellings
+    )
+    data = table(frame, base={"label": "kind", "group": "who"}, validation_fraction=0.3)
+    assert set(np.bincount(data.validation.positions // 5)) <= {0, 5}
+
+
+def test_each_column_keeps_its_order_of_day_and_month(table, tmp_path):
+    dates = {"eu": ["13/01/2024", "01/02/2024"], "us": ["01/13/2024", "01/02/2024"]}
+    data = table(frame := pd.DataFrame({**dates, "kind": [0, 1]}), base={"label": "kind"})
+    frame[1:].to_csv(tmp_path / "new.csv", index=False)
+    ((_, x),) = codec_for(DataInfo.from_json(data.info.to_json())).batches(tmp_path / "new.csv")
+    np.testing.assert_array_equal(x, everything(data.train)[0][1:])
 
 
 def test_new_rows_and_a_server_get_the_inputs_of_training(sample, table, tmp_path):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from gacli.data.codec import codec_for
-from gacli.data.lines import MAX_LINE_CHARACTERS
 from gacli.data.text.codec import ByteTokenizer
 from gacli.errors import UserError
+from gacli.records.streams import MAX_LINE_CHARACTERS
 
 EDGE = 257
 
@@ -92,7 +92,7 @@ def test_json_fields_can_be_named_and_hold_numbers(text, fetch):
     keys = {"input": "body", "label": "stars", "name": "data.jsonl"}
     assert text(content, "classification", **keys).info.class_names == ("2", "10")
     assert fetch(text(content, "regression", **keys).train)[1].tolist() == [[10], [2], [2]]
-    with pytest.raises(UserError, match="Add task=classification"):
+    with pytest.raises(UserError, match="such as task=classification"):
         text(content, **keys)
 
 
@@ -105,12 +105,12 @@ def test_json_fields_can_be_named_and_hold_numbers(text, fetch):
         ('{"text": "a", "label": 1}\n{"text": "b"}\n', "line 2: there is no label"),
         ('{"text": "a", "label": 1}\n{"text": "b",\n', "line 2, column"),
         ('{"text": "a", "label": 1}\n[1]\n', "line 2: this is not a JSON object"),
-        ('{"txt": "a"}\n', "line 1: there is no field 'text', only txt"),
+        ('{"txt": "a"}\n', "no column 'text'.*Its columns are 'txt'"),
         ('{"text": null}\n', "line 1: 'text' is null"),
-        ('{"text": "a", "label": [1]}\n', "line 1: 'label' must be one"),
+        ('{"text": "a", "label": [1]}\n', "line 1: the label must be one"),
         pytest.param('{"text": ' + "[" * 100_000, "line 1: it is nested too deeply", id="deep"),
         (b"\x1f\x8b\x08", "compressed"),
-        (b"some text\tx\nmore\0\tx\n", "line 2: this is not utf-8 text"),
+        (b"some text\tx\nmore\0\tx\n", "line 2: this is not .* text"),
     ],
 )
 def test_bad_lines_are_named(text, content, message):
@@ -188,11 +188,25 @@ def test_a_new_tables_header_and_other_columns_are_not_scored(text, tmp_path):
             read(name, content)
 
 
-def test_a_language_model_points_out_a_table_read_as_lines(text, fetch):
-    content = "id,text\n1,a\n2,b\n"
-    assert "dataset.format=csv" in text(content, name="data.csv").warnings[0]
-    data = text(content, name="data.csv", format="csv")
-    assert (decoded(fetch(data.train)[0]), data.warnings) == (["a", "b"], ())
+def test_a_language_model_reads_a_tables_texts_and_not_its_lines(text, fetch):
+    def read(content, **keys):
+        return decoded(fetch(text(content, name="data.csv", **keys).train)[0])
+
+    assert read("id,text\n1,a\n2,b\n") == read('text\na\n"b"\n') == ["a", "b"]
+    with pytest.raises(UserError, match=r"no column 'text'.*dataset.input.*dataset.format=lines"):
+        read("id,note\n1,a\n")
+    assert read("id,note\n1,a\n", format="lines") == ["id,note", "1,a"]
+    assert read("id,text\n1,a\n", legacy_reading=True) == ["id,text", "1,a"]
+
+
+@pytest.mark.parametrize("header", ["", "text\tlabel\n"])
+def test_quotes_stay_in_a_file_that_quotes_nothing(text, fetch, header):
+    def read(**keys):
+        content = f'{header}"Hello"\ta\n He said "no"\tb\n'
+        return decoded(fetch(text(content, "classification", **keys).train)[0])
+
+    assert read() == ['"Hello"', ' He said "no"']
+    assert read(legacy_reading=True) == read(quotes="csv")[:1] + read()[1:] == ["Hello", read()[1]]
 
 
 def test_texts_without_a_label_can_be_left_out(text, fetch):

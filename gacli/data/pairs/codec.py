@@ -3,12 +3,20 @@
 from pathlib import Path
 
 from gacli.data.codec import NewInputs, Notify
-from gacli.data.lines import read_lines
-from gacli.data.pairs.columns import ANCHORS, named
-from gacli.data.pairs.records import holds_records, read_records
-from gacli.data.sheet_header import SheetFormat, match_name, no_such_column
+from gacli.data.pairs.files import ANCHORS, as_text, read_fields
 from gacli.data.text.codec import TextCodec
 from gacli.errors import UserError
+from gacli.records import (
+    Expected,
+    ReadOptions,
+    Shards,
+    find_shards,
+    holds_records,
+    match_name,
+    no_such_column,
+    options_for_new_file,
+    read_lines,
+)
 
 
 class PairsCodec(TextCodec):
@@ -18,31 +26,33 @@ class PairsCodec(TextCodec):
         return f"pairs of {super().describe()}"
 
     def read(self, path: Path, notify: Notify) -> NewInputs:
-        options = self.info.preprocessing
-        if "input" in options or holds_records(path, options.get("encoding")):
-            texts = self._read_column(path, notify)
+        keys, shards = self.info.preprocessing, find_shards(path)
+        if "input" in keys or holds_records(shards, keys.get("encoding")):
+            texts = self._read_column(shards, notify)
         else:
-            lines = enumerate(read_lines(path, options.get("encoding")), start=1)
-            texts = {number: line.strip() for number, line in lines if line.strip()}
+            texts = {
+                shards.name_of(file, number): line.strip()
+                for file in shards.files
+                for number, line in enumerate(read_lines(file, keys.get("encoding")), start=1)
+                if line.strip()
+            }
         if not (rows := list(texts.values())):
             raise UserError(f"'{path}' has no text in it.")
-        return NewInputs(
-            list(map(str, texts)), lambda indices: self.encode([rows[i] for i in indices])
-        )
+        return NewInputs(list(texts), lambda indices: self.encode([rows[i] for i in indices]))
 
-    def _read_column(self, path: Path, notify: Notify) -> dict[int, str]:
-        """The column that `--column` names, else `text`, else the anchors."""
-        options = self.info.preprocessing
-        asked, likely = options.get("input"), ["text", options["anchor"], *ANCHORS]
-        format = SheetFormat(encoding=options.get("encoding"))
-        records = read_records(path, format, [asked] if asked else [], likely)
-        names = list(records.columns)
-        found = (match_name(name, names) for name in likely)
-        column = named(records, asked) if asked else next(filter(None, found), None)
+    def _read_column(self, shards: Shards, notify: Notify) -> dict[str, str]:
+        """Read the column that `--column` names, else `text`, else the anchors."""
+        keys = self.info.preprocessing
+        asked, likely = keys.get("input"), ["text", keys["anchor"], *ANCHORS]
+        options, expected = ReadOptions.from_keys(keys), Expected([asked] if asked else [], likely)
+        options = options_for_new_file(shards, options, [asked] if asked else likely)
+        source = read_fields(shards, options, expected)
+        found = (match_name(name, source.names) for name in likely)
+        column = source.column(asked) if asked else next(filter(None, found), None)
         if column is None:
             remedy = "Name the texts' column with --column, or save a text per line in a .txt file."
-            raise no_such_column(path, "text", names, remedy)
-        if not asked and len(names) > 1:
+            raise no_such_column(shards.path, "text", source.names, remedy)
+        if not asked and len(source.names) > 1:
             notify(f"Embedding the column '{column}'; --column chooses another.")
-        cells = enumerate(records.columns[column])
-        return {records.numbers[i]: records.text(cell, i, column) for i, cell in cells}
+        cells = enumerate(source.values(column))
+        return {source.name_of(i): as_text(cell, source, i, column) for i, cell in cells}

@@ -1,32 +1,41 @@
 """`dataset=pairs`. An example's inputs are its texts' tokens, and its targets are their ids."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gacli.config.schema.datasets.records import PairsConfig
 from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.data.base import Data, EncoderTokenizer, Examples, Padding, Request, Split
-from gacli.data.holdout import Part, hold_out, whole
-from gacli.data.identities import Identities
-from gacli.data.labels import listed
+from gacli.data.holdout import Part, hold_out, read_splits, whole
+from gacli.data.ids import plain_id
 from gacli.data.pairs.codec import PairsCodec
-from gacli.data.pairs.columns import ANCHORS, POSITIVES, Columns, choose_columns
-from gacli.data.pairs.records import Records, read_records
-from gacli.data.sheet_header import SheetFormat
+from gacli.data.pairs.files import PairsFile, read_pairs
 from gacli.data.splits import digest, from_reader
+from gacli.data.targets import Identities
 from gacli.errors import UserError
+from gacli.records import Shards
 
 DEFAULT_LENGTH = 128
+# Every example is as wide as the widest, and the model runs on each place, filled or not.
+MAX_WIDENING = 4
+FREE_WIDTH = 16
+# A record's negatives are repeated for each of its positives.
+MAX_REPEATS = 100
+FREE_TEXTS = 10**6
 
 
-class PairsFile(NamedTuple):
+class Pairs(NamedTuple):
+    file: PairsFile
     examples: list[list[str]]
     """Each one's anchor, positive and negatives."""
-    columns: Columns
-    notices: list[str]
+    units: np.ndarray
+    """For each example, the number of its anchor. Those are what is held out."""
+
+    def contents(self) -> Iterator[tuple[str, ...]]:
+        return map(tuple, self.examples)
 
 
 class DistinctTexts:
@@ -35,40 +44,56 @@ class DistinctTexts:
     def __init__(self, codec: PairsCodec) -> None:
         self._codec = codec
         self._ids: dict[bytes, int] = {}
+        self._seen: dict[str, tuple[int, int]] = {}
         self.tokens: list[np.ndarray] = []
         self.uncut_lengths: list[int] = []
 
     def id_of(self, text: str) -> int:
-        tokens = self._codec.tokenize(text)
-        self.uncut_lengths.append(len(tokens))
-        key = self._codec.cut(tokens).tobytes()
-        if key not in self._ids:
-            self._ids[key] = len(self.tokens)
-            self.tokens.append(np.frombuffer(key, np.int32))
-        return self._ids[key]
+        if text not in self._seen:
+            tokens = self._codec.tokenize(text)
+            key = self._codec.cut(tokens).tobytes()
+            if key not in self._ids:
+                self._ids[key] = len(self.tokens)
+                self.tokens.append(np.frombuffer(key, np.int32))
+            self._seen[text] = self._ids[key], len(tokens)
+        id, length = self._seen[text]
+        self.uncut_lengths.append(length)
+        return id
 
 
 def open_pairs(config: PairsConfig, request: Request) -> Data:
-    if not isinstance(request.targets, Identities):
-        raise request.targets.cannot_use("dataset=pairs has no labels, so it")
-    train = _read(config.path, config)
-    validation = _read(config.validation_path, config) if config.validation_path else None
-    test = _read(config.test_path, config) if config.test_path else None
-    files = [part.store for part in (train, validation, test) if part]
+    request.targets.expect(Identities, "dataset=pairs has no labels, so it")
+    learned = dict(request.saved.preprocessing) if request.saved else {}
+
+    def read(shards: Shards) -> Part[Pairs]:
+        known = {} if config.legacy_reading else learned
+        options = replace(config.read_options, expect_plain_quotes="expect_plain_quotes" in known)
+        file = read_pairs(shards, config, options, known)
+        if not learned:
+            learned.update(file.source.options.to_keys(), encoding=config.encoding)
+            learned.update(anchor=file.roles.anchor, positive=file.roles.positive)
+        return _as_examples(file, config)
+
+    files = read_splits(config, request, read)
+    train = files.train
     parts = hold_out(
-        train, validation, config, request, lambda: np.zeros(len(train.indices)), test=test
-    )
-    if len(train.indices) == 1 and len(train.store.examples[0]) == 2 and not request.saved:
+        train,
+        files.validation,
+        config,
+        request,
+        lambda: np.zeros(len(train.indices)),
+        test=files.test,
+        contents=Pairs.contents,
+        unit="example" if len(train.indices) == len(train.store.examples) else "anchor",
+    ).map(_by_example)
+    stores = [part.store for part in (train, files.validation, files.test) if part]
+    if [len(example) for example in train.store.examples[:2]] == [2] and not request.saved:
         raise UserError(f"'{config.path}' has one pair, and so no negative to learn from.")
 
-    anchor = train.store.columns.anchor
-    codec = PairsCodec.fit(
-        _length(config, request), request, encoding=config.encoding, anchor=anchor
-    )
-    texts = DistinctTexts(codec)
-    width = max(len(example) for file in files for example in file.examples)
+    codec = PairsCodec.fit(_length(config, request), request, **learned)
+    texts, width = DistinctTexts(codec), _width(stores, config)
 
-    def as_split(part: Part[PairsFile]) -> Split:
+    def as_split(part: Part[Pairs]) -> Split:
         ids = np.full((len(part.indices), width), IGNORED_LABEL, np.int32)
         for row, index in zip(ids, part.indices, strict=True):
             example = part.store.examples[index]
@@ -86,7 +111,8 @@ def open_pairs(config: PairsConfig, request: Request) -> Data:
         return replace(split, padding=Padding(length=codec.length, lengths=lengths))
 
     splits = parts.splits(as_split)
-    notices = [*dict.fromkeys(notice for file in files for notice in file.notices), *parts.notices]
+    of_files = dict.fromkeys(notice for store in stores for notice in store.file.notices)
+    notices = [*files.notices, *of_files, *parts.notices]
     notices += _note_lengths(np.array(texts.uncut_lengths), codec.length)
     info = replace(codec.info, fingerprint=train.fingerprint)
     return Data(
@@ -107,34 +133,52 @@ def _length(config: PairsConfig, request: Request) -> int:
     return config.sequence_length or own or DEFAULT_LENGTH
 
 
-def _read(path: Path, config: PairsConfig) -> Part[PairsFile]:
-    asked = [name for name in (config.anchor, config.positive, *(config.negatives or ())) if name]
-    records = read_records(path, SheetFormat.from_keys(dict(config)), asked, ANCHORS + POSITIVES)
-    columns = choose_columns(records, config)
-    examples = []
-    for index in range(len(records.numbers)):
-        anchor = records.text(records.columns[columns.anchor][index], index, columns.anchor)
-        negatives = [text for name in columns.negatives for text in _texts(records, index, name)]
-        positives = _texts(records, index, columns.positive)
-        for positive in positives or [records.text([], index, columns.positive)]:
-            examples.append([anchor, positive, *negatives])
-
-    notice = f"Anchors are in '{columns.anchor}' and positives in '{columns.positive}'"
-    if any(len(example) > 2 for example in examples):
-        notice += f", with negatives in {listed(columns.negatives)}"
-    used = {columns.anchor, columns.positive, *columns.negatives}
-    if unused := [name for name in records.columns if name not in used]:
-        notice += f". Not used: {listed(unused)}"
+def _as_examples(file: PairsFile, config: PairsConfig) -> Part[Pairs]:
+    """Make an example of each positive. The part's indices count the anchors."""
+    records = file.records
+    repeated = [len(one.positives) * len(one.negatives) for one in records]
+    written = sum(len(one.positives) + len(one.negatives) for one in records)
+    if sum(repeated) > max(FREE_TEXTS, MAX_REPEATS * written) and not config.legacy_reading:
+        most = records[index := int(np.argmax(repeated))]
+        raise UserError(
+            f"{file.source.place(index)}: each of its {len(most.positives):,} positives would get "
+            f"all {len(most.negatives):,} negatives, and the limit is {MAX_REPEATS} times the "
+            f"file's texts. Keep the first few, as with dataset.max_negatives={FREE_WIDTH - 2}."
+        )
+    examples = [[one.anchor, text, *one.negatives] for one in records for text in one.positives]
+    if config.legacy_reading:
+        units = np.arange(len(examples))
+    else:
+        # A query that trained would score too well with another of its answers.
+        numbers: dict[str, int] = {}
+        anchors = [numbers.setdefault(plain_id(one.anchor), len(numbers)) for one in records]
+        units = np.repeat(anchors, [len(one.positives) for one in records])
     fingerprint = digest(*(digest(*example) for example in examples))
-    file = PairsFile(examples, columns, [*records.notices, f"{notice}."])
-    return whole(file, len(examples), fingerprint)
+    return whole(Pairs(file, examples, units), int(units.max()) + 1, fingerprint)
 
 
-def _texts(records: Records, index: int, column: str) -> list[str]:
-    """A cell holds a text, or a list of them."""
-    cell: Any = records.columns[column][index]
-    values = cell if isinstance(cell, list) else [cell]
-    return [records.text(value, index, column) for value in values]
+def _by_example(part: Part[Pairs]) -> Part[Pairs]:
+    return replace(part, indices=np.flatnonzero(np.isin(part.store.units, part.indices)))
+
+
+def _width(stores: list[Pairs], config: PairsConfig) -> int:
+    """Return the most texts in an example, unless a few records would multiply the work of all."""
+    sizes = np.array([len(example) for store in stores for example in store.examples])
+    width = int(sizes.max())
+    is_chosen = config.max_negatives is not None or config.legacy_reading
+    if width > max(FREE_WIDTH, MAX_WIDENING * sizes.mean()) and not is_chosen:
+        place = next(
+            store.file.source.place(index)
+            for store in stores
+            for index, record in enumerate(store.file.records)
+            if len(record.negatives) == width - 2
+        )
+        raise UserError(
+            f"{place}: it has {width - 2:,} negatives, and the mean is {sizes.mean() - 2:,.1f}. "
+            "Every example would cost as much as that one. Keep the first few of each record, as "
+            f"with dataset.max_negatives={int(np.ceil(sizes.mean())) - 2}."
+        )
+    return width
 
 
 def _note_lengths(lengths: np.ndarray, limit: int) -> list[str]:

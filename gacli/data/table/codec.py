@@ -20,14 +20,13 @@ from gacli.data.codec import Codec, NewInputs, Notify
 from gacli.data.images.codec import ImageCodec
 from gacli.data.images.files import is_image
 from gacli.data.labels import listed
-from gacli.data.sheet import Sheet
-from gacli.data.sheet_header import SheetFormat, match_name
 from gacli.data.table.columns import CategoryColumn, Kind, learn_column, saved_column
-from gacli.data.table.files import read_table_file
 from gacli.data.table.image_paths import find_images
-from gacli.data.table.values import read_values
+from gacli.data.table.sheet import Sheet, read_sheet
+from gacli.data.table.values import Notation, read_values, respelled
 from gacli.data.text.codec import TextCodec
 from gacli.messages import counted
+from gacli.records import Expected, ReadOptions, find_shards, match_name, names_files
 
 FEATURES = "features"
 
@@ -44,7 +43,7 @@ class TableCodec(Codec):
         cls,
         values: Mapping[str, np.ndarray],
         texts: tuple[Sequence[str], TextCodec] | None,
-        images: tuple[Sequence[str], ImageCodec] | None,
+        images: Mapping[str, ImageCodec],
         **file_options: Any,
     ) -> DataInfo:
         """`values` are the vector's training rows, and `file_options` say how they were read."""
@@ -57,7 +56,11 @@ class TableCodec(Codec):
             options |= text.info.preprocessing
             info = replace(info, vocabulary_size=text.info.vocabulary_size, pad_id=text.info.pad_id)
         if images:
-            options |= {"images": list(images[0]), "image_shape": list(images[1].shape)}
+            options |= {
+                "images": list(images),
+                "image_shape": list(next(iter(images.values())).shape),
+                "image_options": {name: one.info.preprocessing for name, one in images.items()},
+            }
         info = replace(info, preprocessing=options)
         inputs = cls(info)._describe_inputs()
         if len(inputs) > 1:
@@ -82,9 +85,19 @@ class TableCodec(Codec):
         return TextCodec(replace(self.info, input_shape=shape), self._tokenizer)
 
     @cached_property
+    def image_codecs(self) -> dict[str, ImageCodec]:
+        """Each column of images has a scale of its own, and all have one shape."""
+        keys, codecs = self.info.preprocessing, {}
+        for name in self.images:
+            shape, own = tuple(keys["image_shape"]), keys.get("image_options", {}).get(name, {})
+            info = DataInfo(kind="images", input_shape=shape, input_dtype="float32")
+            codecs[name] = ImageCodec(replace(info, preprocessing=own))
+        return codecs
+
+    @property
     def image(self) -> ImageCodec:
-        shape = tuple(self.info.preprocessing["image_shape"])
-        return ImageCodec(replace(self.info, input_shape=shape))
+        """The codec of the first column of images."""
+        return self.image_codecs[self.images[0]]
 
     @property
     def kinds(self) -> dict[str, Kind]:
@@ -114,7 +127,7 @@ class TableCodec(Codec):
         parts = [f"{counted(len(self.columns), 'column')} ({listed(list(self.kinds))})"]
         parts = parts if self.columns else []
         parts += [f"{self.text.describe()} in {listed(self.texts)}"] if self.texts else []
-        parts += [f"{self.image.describe()} in {listed(self.images)}"] if self.images else []
+        parts += [f"{one.describe()} in {listed([c])}" for c, one in self.image_codecs.items()]
         return " and ".join(parts)
 
     def preview(self, inputs: Any) -> str:
@@ -133,25 +146,33 @@ class TableCodec(Codec):
         vector = {column.name: column.prepare(values[column.name]) for column in self.columns}
         return vector | {name: values[name] for name in (*self.texts, *self.images)}
 
+    def respell(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Match a later file's categories to those of training, whichever program saved it."""
+        columns = (one for one in self.columns if isinstance(one, CategoryColumn))
+        return {**values, **{c.name: respelled(values[c.name], c.categories) for c in columns}}
+
     def count_tokens(self, texts: np.ndarray) -> np.ndarray:
         return np.array([len(self.text.tokenize(text)) for text in texts], np.int64)
 
     def encode_rows(self, prepared: Mapping[str, np.ndarray], rows: np.ndarray) -> Any:
         inputs = {self._keys[c]: self.text.encode(prepared[c][rows].tolist()) for c in self.texts}
         inputs |= {
-            self._keys[c]: self.image.encode(prepared[c][rows].tolist()) for c in self.images
+            self._keys[c]: self.image_codecs[c].encode(prepared[c][rows].tolist())
+            for c in self.images
         }
         if features := [column.encode(prepared[column.name][rows]) for column in self.columns]:
             inputs[FEATURES] = np.concatenate(features, axis=1, dtype=np.float32)
         return inputs if self.info.inputs else inputs.popitem()[1]
 
     def read(self, path: Path, notify: Notify) -> NewInputs:
-        if self._takes_one_image and (path.is_dir() or is_image(path)):
+        if self._is_images(path):
             return self.image.read(path, notify)
-        options, sheet = self.info.preprocessing, self._read_sheet(path)
+        options, sheet = self.info.preprocessing, self._read_sheet(path, list(self._names))
         kinds: dict[str, Kind] = {**self.kinds, **dict.fromkeys(self.texts, "category")}
-        values = read_values(sheet, kinds, options["decimal"], options.get("date_order")).columns
-        roots = [Path(root) for root in (options.get("image_dir"), path.parent) if root]
+        notation = Notation.from_keys(options)
+        values = self.respell(read_values(sheet, kinds, notation, bool(notation.percents)).columns)
+        folders = (options.get("image_dir"), sheet.source.shards.folder)
+        roots = [Path(folder) for folder in folders if folder]
         values |= {name: find_images(sheet, name, roots, notify) for name in self.images}
         prepared = self.prepare(values)
         for column in (one for one in self.columns if isinstance(one, CategoryColumn)):
@@ -161,27 +182,36 @@ class TableCodec(Codec):
                     f"training never saw, such as '{new[0][:80]}'. The model gets none of its "
                     "categories there."
                 )
-        names = values[self.images[0]] if self._takes_one_image else sheet.rows
+        names = values[self.images[0]] if self._takes_one_image else map(sheet.name_of, sheet.rows)
         return NewInputs(list(map(str, names)), lambda rows: self.encode_rows(prepared, rows))
 
     def ids(self, path: Path, name: str | None) -> tuple[str, list[Any]] | None:
-        """By default `dataset.id`, if the file has that column."""
-        if path.is_dir() or is_image(path):
+        """Return the column `name`, or by default `dataset.id` if the file has that."""
+        if self._is_images(path):
             return super().ids(path, name)
         if not (wanted := name or self.info.preprocessing.get("id")):
             return None
-        sheet = self._read_sheet(path)
-        column = sheet.column(name) if name else match_name(wanted, list(sheet.cells.columns))
+        sheet = self._read_sheet(path, [wanted])
+        column = sheet.column(name) if name else sheet.find(wanted)
         return (column, sheet.cells[column].tolist()) if column else None
+
+    def _is_images(self, path: Path) -> bool:
+        """Whether the input of `gacli predict` is images, and no table that names them."""
+        if not self._takes_one_image:
+            return False
+        return is_image(path) or (
+            path.is_dir() and (not names_files(str(path)) or any(map(is_image, path.rglob("*"))))
+        )
 
     @property
     def _takes_one_image(self) -> bool:
         return bool(self.images) and not self.info.inputs
 
-    def _read_sheet(self, path: Path) -> Sheet:
-        options = self.info.preprocessing
-        format = SheetFormat.from_keys({**options, "columns": options.get("column_names", ())})
-        return read_table_file(path, list(self._names), format, self.info.label_name)
+    def _read_sheet(self, path: Path, kept: Sequence[str]) -> Sheet:
+        keys = self.info.preprocessing
+        options = ReadOptions.from_keys({**keys, "columns": keys.get("column_names", ())})
+        expected = Expected(list(self._names), label=self.info.label_name)
+        return read_sheet(find_shards(path), options, expected, lambda n: match_name(n, kept))
 
     def serving_specs(self, example: Any) -> list[tf.TensorSpec]:
         """An input per column, so that a client sends a row as it stands in the table."""
@@ -200,6 +230,7 @@ class TableCodec(Codec):
     def serve(self, inputs: Sequence[tf.Tensor]) -> Any:
         by_column = dict(zip(self._names, inputs, strict=True))
         served = {key: by_column[name] for name, key in self._keys.items()}
+        served |= {self._keys[c]: one.serve(by_column[c]) for c, one in self.image_codecs.items()}
         if features := [column.serve(by_column[column.name]) for column in self.columns]:
             served[FEATURES] = tf.concat(features, axis=1)
         return served if self.info.inputs else served.popitem()[1]

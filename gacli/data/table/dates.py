@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from gacli.data.sheet import Sheet
-from gacli.data.table.numbers import MISSING
-from gacli.errors import UserError
+from gacli.data.table.numbers import MISSING, refuse_cells
+from gacli.data.table.sheet import Sheet
 
 _MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 # The clock time is taken as it is written, so a time zone is passed over.
@@ -104,13 +104,7 @@ def settle_dates(
 
     `order` decides only what the column itself leaves open.
     """
-    cells, valid = sheet.cells[name], readings.valid
-
-    def refuse(bad: np.ndarray, problem: str) -> None:
-        if bad.any():
-            first = int(bad.argmax())
-            raise UserError(f"{sheet.place(first, name)}: '{cells[first][:80]}' {problem}")
-
+    valid, refuse = readings.valid, partial(refuse_cells, sheet, name)
     refuse(~valid & ~readings.missing, f"is not a date. Write it like 2024-03-01{remedy}.")
     if not (orders := readings.possible_orders):
         usual = min(readings.by_order.values(), key=lambda times: np.isnat(times).sum())

@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from gacli.data.images.files import SUFFIXES, visible_entries
-from gacli.data.sheet import Sheet
+from gacli.data.table.sheet import Sheet
 from gacli.errors import UserError
+from gacli.records.streams import unpacked
 
 # How far below the table its images are looked for, as in images/train.
 SEARCH_DEPTH = 2
@@ -74,18 +75,20 @@ def find_images(
 
 def _choose(folders: list[Path], roots: list[Path], sheet: Sheet, column: str) -> Path:
     """Among folders with the same names in them, take the one named as the table or the column."""
+    shards = sheet.source.shards
 
     def named(word: str) -> Callable[[Path], bool]:
         def is_named(folder: Path) -> bool:
             root = next(root for root in roots if folder.is_relative_to(root))
-            parts = folder.relative_to(root).parts + (root.name,) * (root != sheet.path.parent)
+            parts = folder.relative_to(root).parts + (root.name,) * (root != shards.folder)
             return any(word.casefold() in part.casefold() for part in parts)
 
         return is_named
 
     is_root: Callable[[Path], bool] = roots.__contains__
     stem = column.replace(" ", "_").partition("_")[0].removesuffix("s")
-    for fits in (named(sheet.path.stem), named(stem), roots[0].__eq__, is_root):
+    own = shards.split or unpacked(shards.files[0]).stem
+    for fits in (named(own), named(stem), roots[0].__eq__, is_root):
         folders = list(filter(fits, folders)) or folders
     if len(folders) > 1:
         raise UserError(

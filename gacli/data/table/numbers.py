@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from gacli.data.sheet import Sheet
+from gacli.data.table.sheet import Sheet
 from gacli.errors import UserError
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "–", "—")
@@ -23,6 +24,8 @@ class Readings:
 
     by_mark: dict[str, np.ndarray]
     missing: np.ndarray
+    percent: np.ndarray
+    """Whether each cell ends in a percent sign."""
 
     @property
     def numeric(self) -> np.ndarray:
@@ -45,6 +48,7 @@ def read_both_ways(cells: pd.Series) -> Readings:
     text = text.str.replace("−", "-")
     if text.str.contains(_CURRENCY).any() and text.str.extract(f"({_CURRENCY})")[0].nunique() == 1:
         text = text.str.replace(f"[ \u00a0]*{_CURRENCY}[ \u00a0]*", "", regex=True)
+    percent = text.str.endswith("%").to_numpy(bool)
     # As an exponent, 12.3% is exactly the number that 0.123 is.
     text = text.str.replace("[ \u00a0]*%$", "e-2", regex=True)
 
@@ -57,7 +61,7 @@ def read_both_ways(cells: pd.Series) -> Readings:
         values = np.full(len(text), np.nan)
         values[valid] = [float(number) for number in plain.tolist()]
         by_mark[name] = values[codes]
-    return Readings(by_mark, missing[codes])
+    return Readings(by_mark, missing[codes], percent[codes])
 
 
 def marks_in_use(columns: Iterable[Readings]) -> set[str]:
@@ -67,16 +71,14 @@ def marks_in_use(columns: Iterable[Readings]) -> set[str]:
 
 
 def settle(
-    sheet: Sheet, name: str, readings: Readings, in_use: set[str], decimal: str | None, remedy: str
-) -> np.ndarray:
-    """Return the column's numbers, with NaN where they are missing, or name a cell in doubt."""
-    cells = sheet.cells[name]
+    sheet: Sheet, name: str, readings: Readings, likely: set[str], remedy: str
+) -> tuple[np.ndarray, str | None]:
+    """Return the column's numbers, with NaN where they are missing, or name a cell in doubt.
 
-    def refuse(bad: np.ndarray, problem: str) -> None:
-        if bad.any():
-            first = int(bad.argmax())
-            raise UserError(f"{sheet.place(first, name)}: '{cells[first][:80]}' {problem}")
-
+    The `likely` marks decide only what the column itself leaves open. Also returns the decimal
+    mark, if the column has shown or needed one.
+    """
+    refuse = partial(refuse_cells, sheet, name)
     refuse(~readings.numeric & ~readings.missing, f"is not a number. Correct it{remedy}.")
     marks = readings.possible_marks
     if not marks:
@@ -84,11 +86,8 @@ def settle(
         refuse(readings.numeric & np.isnan(usual), "has another decimal mark than its column.")
     point, comma = readings.by_mark["point"], readings.by_mark["comma"]
     if len(marks) == 2 and (two_ways := readings.numeric & (point != comma)).any():
-        marks = (in_use or marks) & ({decimal} if decimal else marks)
-        if not (in_use or decimal) and sheet.delimiter == "," and not cells.str.contains(",").any():
-            marks = {"point"}
+        marks, first = likely, two_ways.argmax()
         if len(marks) != 1:
-            first = two_ways.argmax()
             refuse(
                 two_ways,
                 f"could be {point[first]:g} or {comma[first]:g}. "
@@ -96,4 +95,33 @@ def settle(
             )
     values = readings.by_mark[max(marks)]
     refuse(np.abs(values) > np.finfo(np.float32).max, "is too large for float32.")
-    return values + 0.0  # "-0" is 0
+    return values + 0.0, max(marks) if len(marks) == 1 else None  # "-0" is 0
+
+
+def check_percents(sheet: Sheet, name: str, readings: Readings, trained: str | None) -> str:
+    """Refuse 12 beside 12%, in one column or across a run's files: it may be 12% or 1200%.
+
+    Returns whether "all" or "none" of the numbers have the sign, or "any" if all are zeros.
+    """
+    counts = readings.numeric & (readings.by_mark["point"] != 0) & (readings.by_mark["comma"] != 0)
+    signed, plain = counts & readings.percent, counts & ~readings.percent
+    if trained == "any" or not counts.any():
+        return trained or "any"
+    usual = trained or ("all" if signed.sum() >= plain.sum() else "none")
+    others = "the training file's numbers" if trained else "other numbers in its column"
+    remedy = "" if trained else " If 12% is to mean 0.12 here, list the column in dataset.numbers."
+    problem = "has no percent sign" if usual == "all" else "has a percent sign"
+    refuse_cells(
+        sheet,
+        name,
+        plain if usual == "all" else signed,
+        f"{problem}, unlike {others}, so their units may differ. Write them alike.{remedy}",
+    )
+    return usual
+
+
+def refuse_cells(sheet: Sheet, name: str, bad: np.ndarray, problem: str) -> None:
+    """Name the first bad cell of a column, if there is one."""
+    if bad.any():
+        first = int(bad.argmax())
+        raise UserError(f"{sheet.place(first, name)}: '{sheet.cells[name][first][:80]}' {problem}")

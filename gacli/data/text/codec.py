@@ -121,11 +121,9 @@ class TextCodec(Codec):
 
     def read(self, path: Path, notify: Notify) -> NewInputs:
         format = TextFormat.from_keys(self.info.preprocessing, self.info.label_name)
-        file = read_new_texts(path, format, self.info.class_names)
-        for warning in file.warnings:
-            notify(warning)
-        entries, names = file.entries, [str(entry.number) for entry in file.entries]
-        return NewInputs(names, lambda indices: self.encode([entries[i].text for i in indices]))
+        found = read_new_texts(path, format, self.info.class_names, notify)
+        names = list(map(found.source.name_of, range(len(found.texts))))
+        return NewInputs(names, lambda indices: self.encode([found.texts[i] for i in indices]))
 
 
 def _checked(tokenizer: Tokenizer, info: DataInfo) -> Tokenizer:

@@ -12,6 +12,7 @@ from gacli.data import checks
 from gacli.data.base import Data, DataInfo, Examples, Padding, Request, Split
 from gacli.data.holdout import Holdout, Part
 from gacli.data.splits import chunks, from_reader
+from gacli.data.targets import NextTokens
 from gacli.data.text.codec import TextCodec
 from gacli.errors import UserError
 
@@ -23,7 +24,7 @@ def as_data(
     parts: Holdout[ReadTexts], codec: TextCodec, info: DataInfo, request: Request, cache: Cache
 ) -> Data:
     """`info` is the codec's, with the labels described. Without labels, the targets are tokens."""
-    notices, has_labels = list(parts.notices), request.targets.has_labels
+    notices, has_labels = list(parts.notices), not isinstance(request.targets, NextTokens)
 
     def as_split(part: Part[ReadTexts]) -> Split:
         texts = (text for chunk in chunks(part.indices) for text in part.store(chunk)[0])

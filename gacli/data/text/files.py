@@ -1,252 +1,234 @@
-"""Read texts, and their labels, from plain lines, JSON Lines or a table."""
+"""Read texts, and their labels, from plain lines or from records of any format."""
 
 import itertools
 import json
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from types import SimpleNamespace
+from typing import Any, Literal, Self
 
-from gacli.data.lines import read_lines
-from gacli.data.record_files import JSON_SUFFIXES
-from gacli.data.sheet_header import (
-    NO_HEADER,
-    Header,
-    SheetFormat,
-    likeliest_header,
-    match_name,
-    read_head,
-)
+from gacli.data.labels import LabelList
 from gacli.errors import UserError
-from gacli.messages import did_you_mean
+from gacli.records import (
+    Columns,
+    Expected,
+    ReadOptions,
+    Shards,
+    find_shards,
+    match_name,
+    read_columns,
+    read_lines,
+)
+from gacli.records.delimited import find_quoting, read_head, unquote
+from gacli.records.header import NO_HEADER, Header, likeliest_header
+from gacli.records.streams import KINDS, Kind, binary_kind, data_suffix
 
-TABLE_SUFFIXES = (".csv", ".tsv")
-TABLE_KEYS = "dataset.delimiter, dataset.header and dataset.columns"
-
-
-class Entry(NamedTuple):
-    number: int
-    text: str
-    label: str | None
+_FORM = (
+    'Each line must be one object, like {"text": "…"}. For plain text, set dataset.format=lines.'
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextFormat:
     """Where a file holds its texts and labels."""
 
-    format: str = "auto"
-    sheet: SheetFormat
+    format: Literal["auto", "lines", "jsonl", "csv"] = "auto"
+    options: ReadOptions
     input: str = "text"
     label: str | None = None
-    """With a name, each entry has the label that it gives, if it gives one."""
-    lists_labels: bool = False
-    """Whether a JSON label may be a list."""
+    """With a name, each text has the label that it gives, if it gives one."""
 
     @classmethod
     def from_keys(cls, keys: Mapping[str, Any], label: str | None) -> Self:
         own = {key: keys[key] for key in ("format", "input") if key in keys}
-        return cls(**own, sheet=SheetFormat.from_keys(keys), label=label)
+        return cls(**own, options=ReadOptions.from_keys(keys), label=label)
 
 
 @dataclass(frozen=True)
-class TextFile:
-    path: Path
-    entries: list[Entry]
-    unit: str = "line"
-    """What the entries' numbers count."""
-    is_json: bool = False
-    warnings: tuple[str, ...] = ()
+class Texts:
+    texts: list[str]
+    labels: list[str | None]
+    source: Columns
+    """Says where each text stands."""
 
-    def place(self, entry: Entry) -> str:
-        return f"'{self.path}', {self.unit} {entry.number}"
+    @property
+    def entries(self) -> list[Any]:
+        return [SimpleNamespace(text=text) for text in self.texts]
 
 
-def read_training_texts(path: Path, format: TextFormat) -> TextFile:
-    is_named = format.input != TextFormat.input
+def read_training_texts(shards: Shards, format: TextFormat) -> Texts:
+    path, is_named = shards.files[0], format.input != TextFormat.input
     wanted = [format.input, *filter(None, [format.label])]
-    if found := _read_records(path, format, wanted, seek_header=is_named or bool(format.label)):
-        if found.is_json and format.sheet.describes_a_table:
-            raise UserError(f"'{path}' is JSON Lines, so remove {TABLE_KEYS}.")
-        return found
+    # A language model reads a .txt file's first line as a text, even if that is the word "text".
+    is_sheet = _is_named_as_table(path) and not format.options.legacy_reading
+    seek_header = is_named or bool(format.label) or (is_sheet and format.format == "auto")
+    if layout := _find_layout(path, format, wanted, seek_header):
+        return _read_records(shards, format, wanted, *layout)
     if is_named:
         raise UserError(
             f"dataset.input is '{format.input}', but '{path}' is not JSON Lines, and has no header "
             f"with that name. {NO_HEADER}"
         )
-    warnings: tuple[str, ...] = ()
-    if format.format == "auto" and not format.label and _is_table(path, format):
-        warnings = (
-            f"'{path}' looks like a table, but each whole line is read as a text. To read one "
-            "column, set dataset.format=csv and dataset.input; else set dataset.format=lines.",
+    if is_sheet and format.format == "auto" and not format.label and _is_table(path, format):
+        raise UserError(
+            f"'{path}' is a table with no column '{format.input}'. Name the texts' column in "
+            "dataset.input or, to read each whole line as a text, set dataset.format=lines."
         )
-    return TextFile(path, _plain_entries(path, format, None), warnings=warnings)
+    return _read_plain_lines(shards, format, None)
 
 
-def read_new_texts(path: Path, format: TextFormat, classes: Collection[str] | None) -> TextFile:
-    """Read a file that need not have the training file's form, nor labels.
+def read_new_texts(
+    source: Path,
+    format: TextFormat,
+    classes: Collection[str] | None,
+    notify: Callable[[str], None] = lambda notice: None,
+) -> Texts:
+    """Read files that need not have the training file's form, nor labels.
 
     With `classes`, what follows a plain line's last tab is a label only if it is one of them.
     """
+    shards = find_shards(source)
+    path = shards.files[0]
     if format.format != "lines":
         format = replace(format, format="auto")
-    if path.suffix.lower() not in TABLE_SUFFIXES and not _is_table(path, format):
-        format = replace(format, sheet=SheetFormat(encoding=format.sheet.encoding))
-    if found := _read_records(path, format, [format.input], seek_header=True):
+    if not (binary_kind(path) or _is_named_as_table(path) or _is_table(path, format)):
+        options = replace(format.options, delimiter=None, header="auto", columns=())
+        format = replace(format, options=options)
+    if layout := _find_layout(path, format, [format.input], seek_header=True):
+        return _read_records(shards, format, [format.input], *layout)
+    found = _read_plain_lines(shards, format, classes)
+    if format.format == "lines" or all(found.labels) or not _is_named_as_table(path):
         return found
-    entries = _plain_entries(path, format, classes)
-    is_labelled = all(entry.label for entry in entries)
-    if format.format == "lines" or is_labelled or path.suffix.lower() not in TABLE_SUFFIXES:
-        return TextFile(path, entries)
     if _is_table(path, format):
         raise UserError(
             f"'{path}' is a table with no column '{format.input}', which held the run's texts. "
             "Give the texts' column that name, or save one text per line in a .txt file."
         )
-    warning = f"'{path}' has no column '{format.input}', so every line is a text, the first too."
-    return TextFile(path, entries, warnings=(warning,))
+    notify(f"'{path}' has no column '{format.input}', so every line is a text, the first too.")
+    if find_quoting(path, found.texts, "\n", 1, format.options) == "cells":
+        return replace(found, texts=list(map(unquote, found.texts)))
+    return found
 
 
-def _read_records(
+def _find_layout(
     path: Path, format: TextFormat, wanted: list[str], seek_header: bool
-) -> TextFile | None:
-    """Read JSON Lines or a table. None means that the file is plain lines."""
-    lines = _numbered_lines(path, format)
-    if not (first := next(lines, None)):
+) -> tuple[Kind, ReadOptions] | None:
+    """Return how to read a file of records. None means that it is plain lines."""
+    options, asked = format.options, format.format
+    if binary := binary_kind(path):
+        return binary, options
+    if not (first := next(_filled_lines(path, options), None)):
         raise UserError(f"'{path}' has no text in it.")
-    sheet, kind = format.sheet, format.format
-    if kind == "jsonl" or (kind == "auto" and _looks_like_json(path, first[1])):
-        records = itertools.chain([first], lines)
-        entries = [_json_entry(path, *one, format) for one in records]
-        return TextFile(path, entries, is_json=True)
+    is_json = KINDS.get(data_suffix(path)) == "json" or first[1].lstrip().startswith(('{"', '{ "'))
+    if asked == "jsonl" or (asked == "auto" and is_json):
+        return "json", options
 
-    # Tab-separated files seldom quote their cells, so they are split line by line.
-    cells = [_unquote(cell).strip() for cell in first[1].split("\t")]
-    if kind != "csv" and sheet.delimiter in (None, "\t"):
-        has_header = sheet.header is not False and match_name(format.input, cells)
-        if has_header and seek_header and not (sheet.header is True and sheet.columns):
-            return TextFile(path, list(_entries_under(cells, path, lines, format)))
-        if 1 < len(cells) == len(sheet.columns) and all(
-            match_name(n, sheet.columns) for n in wanted
+    # Tab-separated texts keep their leading spaces, as plain lines do.
+    cells = [unquote(cell).strip() for cell in first[1].split("\t")]
+    if asked != "csv" and options.delimiter in (None, "\t"):
+        tabbed = replace(options, delimiter="\t", verbatim=True)
+        has_header = options.header is not False and match_name(format.input, cells)
+        if has_header and seek_header and not (options.header is True and options.columns):
+            return "delimited", replace(tabbed, header=True, columns=())
+        if 1 < len(cells) == len(options.columns) and all(
+            match_name(name, options.columns) for name in wanted
         ):
-            rows = lines if sheet.header is True else itertools.chain([first], lines)
-            return TextFile(path, list(_entries_under(sheet.columns, path, rows, format)))
-    if kind == "csv" or sheet.describes_a_table:
-        return _read_table(path, format, wanted)
-    if kind == "auto" and seek_header:
-        header = _likeliest_header(path, format, wanted)
-        is_csv = path.suffix.lower() == ".csv" and len(cells) == 1 and len(wanted) > 1
+            return "delimited", replace(tabbed, header=options.header is True)
+    if asked == "csv" or options.describes_a_table:
+        return "delimited", options
+    if asked == "auto" and seek_header:
+        header = _likeliest_header(path, options, wanted)
+        is_csv = data_suffix(path) == ".csv" and len(cells) == 1 and len(wanted) > 1
         # Further down in a file of prose, the names could stand between commas by chance.
-        is_in_place = path.suffix.lower() in TABLE_SUFFIXES or header.row == first[0]
+        is_in_place = _is_named_as_table(path) or header.row == first[0]
         if is_csv or (is_in_place and len(header.names) > 1 and header.holds(wanted)):
-            return _read_table(path, format, wanted)
+            return "delimited", options
     return None
 
 
-def _read_table(path: Path, format: TextFormat, wanted: list[str]) -> TextFile:
-    from gacli.data.sheet import read_sheet  # Only tables need pandas, which is slow to import.
+def _read_records(
+    shards: Shards, format: TextFormat, wanted: list[str], kind: Kind, options: ReadOptions
+) -> Texts:
+    is_grid = kind in ("delimited", "workbook") and not options.verbatim
+    expected = Expected(
+        wanted if is_grid else wanted[:1], label=None if format.label in wanted else format.label
+    )
+    source = read_columns(
+        shards,
+        options,
+        expected,
+        keep=lambda name: match_name(name, wanted),
+        form=_FORM,
+        kind=kind if len(set(map(data_suffix, shards.files))) == 1 else None,
+    )
+    texts = source.values(format.input)
+    for index in (index for index, text in enumerate(texts) if not isinstance(text, str)):
+        shown = json.dumps(texts[index], default=str)[:80]
+        raise UserError(
+            f"{source.place(index)}: '{format.input}' is {shown}, not a string. Fill it in, or "
+            "remove the record."
+        )
+    labels = [None] * len(texts)
+    if len(wanted) > 1 and match_name(wanted[1], source.names):
+        labels = source.values(wanted[1])
+    for index in (index for index, label in enumerate(labels) if isinstance(label, dict)):
+        raise UserError(f"{source.place(index)}: '{format.label}' must be one string or number.")
+    return Texts(texts, list(map(_as_label, labels)), source)
 
-    may_lack = None if format.label in wanted else format.label
-    sheet = read_sheet(path, wanted, format.sheet, may_lack)
-    texts, *labels = (sheet.cells[sheet.column(name)].tolist() for name in wanted)
-    names = map(_as_label, labels[0]) if labels else itertools.repeat(None)
-    return TextFile(path, list(map(Entry, sheet.rows.tolist(), texts, names)), "row")
+
+def _read_plain_lines(shards: Shards, format: TextFormat, classes: Collection[str] | None) -> Texts:
+    options = format.options
+    found = Texts([], [], Columns(shards, options))
+    for path in shards.files:
+        lines = dict(_filled_lines(path, options))
+        found.source.add_file(path, "line", lines)
+        if format.label is None:
+            found.texts.extend(lines.values())
+            found.labels.extend(itertools.repeat(None, len(lines)))
+            continue
+        is_plain = options.quotes == "plain"
+        if options.quotes == "auto" and not options.legacy_reading:
+            is_plain = find_quoting(path, lines.values(), "\t", 1, options) != "cells"
+        if is_plain and options.quotes == "auto":
+            found.source.options = replace(options, expect_plain_quotes=True)
+        restore = str.rstrip if is_plain else unquote
+        for line in lines.values():
+            text, tab, rest = line.rpartition("\t")
+            label = _as_label(restore(rest))
+            is_labelled = tab and (classes is None or label in classes)
+            found.texts.append(restore(text) if is_labelled else line)
+            found.labels.append(label if is_labelled else None)
+    return found
 
 
-def _likeliest_header(path: Path, format: TextFormat, wanted: list[str]) -> Header:
-    head, sheet = read_head(read_lines(path, format.sheet.encoding), format.sheet)
-    return likeliest_header(path, head, wanted, sheet.delimiter)
+def _filled_lines(path: Path, options: ReadOptions) -> Iterator[tuple[int, str]]:
+    lines = enumerate(map(str.rstrip, read_lines(path, options.encoding)), start=1)
+    return (numbered for numbered in lines if numbered[1])
+
+
+def _is_named_as_table(path: Path) -> bool:
+    return KINDS.get(data_suffix(path)) == "delimited"
 
 
 def _is_table(path: Path, format: TextFormat) -> bool:
-    if path.suffix.lower() not in TABLE_SUFFIXES and not format.sheet.columns:
+    if not (_is_named_as_table(path) or format.options.columns):
         return False
-    return _likeliest_header(path, format, []).spans_a_table
+    return _likeliest_header(path, format.options, []).spans_a_table
 
 
-def _numbered_lines(path: Path, format: TextFormat) -> Iterator[tuple[int, str]]:
-    numbered = enumerate(read_lines(path, format.sheet.encoding), start=1)
-    return ((number, line.rstrip("\n")) for number, line in numbered if line.strip())
-
-
-def _plain_entries(path: Path, format: TextFormat, classes: Collection[str] | None) -> list[Entry]:
-    lines = _numbered_lines(path, format)
-    if format.label is None:
-        return [Entry(number, line.rstrip(), None) for number, line in lines]
-    return [_tabbed_entry(number, line, classes) for number, line in lines]
-
-
-def _looks_like_json(path: Path, first_line: str) -> bool:
-    return path.suffix.lower() in JSON_SUFFIXES or first_line.lstrip().startswith(('{"', '{ "'))
-
-
-def _unquote(cell: str) -> str:
-    """A spreadsheet puts quotes around a cell, and doubles those within it."""
-    cell = cell.rstrip()
-    inside = cell[1:-1]
-    if len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in inside.replace('""', ""):
-        return inside.replace('""', '"')
-    return cell
-
-
-def _tabbed_entry(number: int, line: str, classes: Collection[str] | None) -> Entry:
-    text, tab, rest = line.rstrip().rpartition("\t")
-    label = _as_label(_unquote(rest))
-    if tab and (classes is None or label in classes):
-        return Entry(number, _unquote(text), label)
-    return Entry(number, line.rstrip(), None)
-
-
-def _entries_under(
-    names: Sequence[str], path: Path, lines: Iterator[tuple[int, str]], format: TextFormat
-) -> Iterator[Entry]:
-    header = [name.casefold() for name in names]
-    input, label = format.input.casefold(), (format.label or "").casefold()
-    for number, line in lines:
-        if len(cells := line.split("\t")) != len(header):
-            raise UserError(
-                f"'{path}', line {number}: it has {len(cells)} tab-separated cells, and the "
-                f"header has {len(header)}. If quoted cells hold tabs or line breaks, set "
-                "dataset.format=csv."
-            )
-        named = dict(zip(header, map(_unquote, cells), strict=True))
-        yield Entry(number, named[input], _as_label(named.get(label)))
-
-
-def _json_entry(path: Path, number: int, line: str, format: TextFormat) -> Entry:
-    input, label = format.input, format.label
-    place = f"'{path}', line {number}"
-    form = f'Each line must be one object, like {{"{input}": "…"}}'
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{place}, column {error.colno}: {error.msg}. {form}. "
-            "For plain text, set dataset.format=lines."
-        ) from error
-    except (RecursionError, ValueError) as error:
-        raise UserError(f"{place}: it is nested too deeply, or has an endless number.") from error
-    if not isinstance(record, dict):
-        raise UserError(f"{place}: this is not a JSON object. {form}.")
-    if input not in record:
-        raise UserError(
-            f"{place}: there is no field '{input}', only {', '.join(list(record)[:20]) or 'none'}."
-            f"{did_you_mean(input, record)} dataset.input names the field with the text."
-        )
-    if not isinstance(record[input], str):
-        raise UserError(f"{place}: '{input}' is {json.dumps(record[input])[:80]}, not a string.")
-    if isinstance(value := record.get(label), list) and format.lists_labels:
-        value = json.dumps(value, ensure_ascii=False)
-    if isinstance(value, list | dict):
-        raise UserError(
-            f"{place}: '{label}' must be one string or number, or a list under task=multi_label."
-        )
-    return Entry(number, record[input], _as_label(value))
+def _likeliest_header(path: Path, options: ReadOptions, wanted: list[str]) -> Header:
+    return likeliest_header(path, read_head(path, options), wanted)
 
 
 def _as_label(value: Any) -> str | None:
     if isinstance(value, str):
         return unicodedata.normalize("NFC", value.strip()) or None
+    if isinstance(value, list):
+        return LabelList(json.dumps(value, ensure_ascii=False, default=str))
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return None if value is None else json.dumps(value)
+    if value is None or value != value:  # pandas writes a missing label as NaN.
+        return None
+    return json.dumps(value) if isinstance(value, bool) else str(value)

@@ -1,19 +1,26 @@
-"""`dataset=text`: lines, JSON Lines or a table of texts, to model or to classify."""
+"""`dataset=text`: plain lines or records of texts, to model or to classify."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from gacli.config.schema.datasets.records import TextConfig
 from gacli.data.base import Data, Request
-from gacli.data.holdout import Part, hold_out, whole
-from gacli.data.labels import SKIP_UNLABELLED, Labels, look_unique, note_near_twins, note_unlabelled
+from gacli.data.holdout import Part, hold_out, read_splits, whole
+from gacli.data.labels import SKIP_UNLABELLED, Labels, note_near_twins, note_unlabelled
 from gacli.data.splits import digest
+from gacli.data.targets import LabelCodec, NextTokens
 from gacli.data.text.codec import TextCodec
 from gacli.data.text.examples import ReadTexts, as_data
-from gacli.data.text.files import TextFormat, read_training_texts
+from gacli.data.text.files import TextFormat, Texts, read_training_texts
 from gacli.errors import UserError
+from gacli.records import Shards
+
+_IF_TOO_MANY = (
+    "In plain lines the label comes last, unless a header or dataset.columns names the columns. To "
+    "predict a number, set task=regression."
+)
 
 
 @dataclass(frozen=True)
@@ -22,83 +29,98 @@ class Corpus:
     labels: Labels
     notices: list[str]
 
+    def examples(self) -> Iterator[tuple[str, str]]:
+        return zip(self.texts, self.labels.values, strict=True)
+
 
 def open_text(config: TextConfig, request: Request) -> Data:
-    targets = request.targets
-    if not targets.has_labels and config.label != TextConfig.model_fields["label"].default:
-        raise UserError(
-            f"dataset.label is set, but task={targets.task} predicts the text itself. "
-            "Add task=classification."
-        )
-    if config.skip_unlabelled and not targets.has_labels:
-        raise UserError(f"task={targets.task} reads no labels. Remove dataset.skip_unlabelled.")
-    label = config.label if targets.has_labels else None
-    train = _read(config.path, config, label, request)
-    validation, test = (
-        _read(path, config, label, request) if path else None
-        for path in (config.validation_path, config.test_path)
-    )
-    labels = train.store.labels
-    parts = hold_out(train, validation, config, request, lambda: labels.values, test=test)
+    targets = _label_codec(config, request)
+    format = TextFormat.from_keys(dict(config), config.label if targets else None)
+    learned = request.saved.preprocessing if request.saved else None
 
-    file_options = config.model_dump(include={"format", "encoding", "input"})
-    file_options |= config.model_dump(
-        mode="json", include={"delimiter", "header", "columns"}, exclude_defaults=True
+    def read(shards: Shards) -> Part[Corpus]:
+        nonlocal learned
+        is_plain = "expect_plain_quotes" in (learned or ())
+        options = replace(format.options, expect_plain_quotes=is_plain)
+        found = read_training_texts(shards, replace(format, options=options))
+        if learned is None:
+            is_plain = found.source.options.expect_plain_quotes
+            learned = replace(options, expect_plain_quotes=is_plain).to_keys()
+        return _as_corpus(found, format.label, config.skip_unlabelled)
+
+    files = read_splits(config, request, read)
+    labels = files.train.store.labels
+    parts = hold_out(
+        files.train,
+        files.validation,
+        config,
+        request,
+        lambda: labels.values,
+        test=files.test,
+        contents=Corpus.examples,
     )
+
+    file_options = config.model_dump(include={"format", "encoding", "input"}) | (learned or {})
     codec = TextCodec.fit(config.sequence_length, request, **file_options)
-    info = replace(codec.info, label_name=label, fingerprint=train.fingerprint)
-    has_one_class = targets.has_classes and not targets.allows_empty
-    if has_one_class and not request.saved and look_unique(labels.values):
-        raise UserError(
-            f"{labels.place(0)}: '{labels.values[0][:80]}' is one of too many "
-            "different labels to be a class. In plain lines the label comes last, unless a "
-            "header or dataset.columns names the columns. To predict a number, set "
-            "task=regression."
-        )
-    if label:
+    info = replace(codec.info, label_name=format.label, fingerprint=files.train.fingerprint)
+    if targets:
         info = targets.fit_labels(info, labels, request.saved)
 
     def as_texts(part: Part[Corpus]) -> Part[ReadTexts]:
         corpus = part.store
-        y = targets.encode_labels(corpus.labels, info) if label else None
+        y = targets.encode_labels(corpus.labels, info) if targets else None
 
         def read(indices: np.ndarray) -> tuple[list[str], np.ndarray | None]:
             return [corpus.texts[i] for i in indices], None if y is None else y[indices]
 
         return Part(read, part.indices, part.fingerprint)
 
-    files = [part.store for part in (train, validation, test) if part]
-    left_out = [notice for file in files for notice in file.notices]
-    notices = (*left_out, *note_near_twins(info.class_names or ()), *parts.notices)
+    corpora = [part.store for part in (files.train, files.validation, files.test) if part]
+    notices = (
+        *files.notices,
+        *(notice for corpus in corpora for notice in corpus.notices),
+        *note_near_twins(info.class_names or ()),
+        *parts.notices,
+    )
     return as_data(
         replace(parts.map(as_texts), notices=notices), codec, info, request, config.cache
     )
 
 
-def _read(path: Path, config: TextConfig, label: str | None, request: Request) -> Part[Corpus]:
-    has_sets = request.targets.allows_empty
-    format = replace(TextFormat.from_keys(dict(config), label), lists_labels=has_sets)
-    file = read_training_texts(path, format)
-    for warning in file.warnings:
-        request.warn(warning)
-    entries, notices = file.entries, []
-    if not entries:
-        raise UserError(f"'{path}' has a header, but no lines below it.")
-    if not any(entry.text for entry in entries):
+def _label_codec(config: TextConfig, request: Request) -> LabelCodec | None:
+    """Return the task's reader of labels, or None if the task predicts the text itself."""
+    targets = request.targets
+    if not isinstance(targets, NextTokens):
+        return targets.expect(LabelCodec, "dataset=text")
+    if config.label != TextConfig.model_fields["label"].default:
+        raise UserError(
+            f"dataset.label is set, but task={targets.task} predicts the text itself. Remove it, "
+            "or add a task that reads labels, such as task=classification."
+        )
+    if config.skip_unlabelled:
+        raise UserError(f"task={targets.task} reads no labels. Remove dataset.skip_unlabelled.")
+    return None
+
+
+def _as_corpus(found: Texts, label: str | None, skip_unlabelled: bool) -> Part[Corpus]:
+    path, kept, notices = found.source.shards.path, list(range(len(found.texts))), []
+    if not any(found.texts):
         raise UserError(f"Every text in '{path}' is empty. Check dataset.input.")
-    if has_sets and not config.skip_unlabelled and any(entry.label for entry in entries):
-        entries = [entry._replace(label=entry.label or "") for entry in entries]
-    if label and (bare := [entry for entry in entries if entry.label is None]):
-        if not config.skip_unlabelled:
-            raise UserError(
-                f"{file.place(bare[0])}: there is no label. Give it in the column or JSON field "
-                f"'{label}' (see dataset.label), or after a tab at the end of a plain line; "
-                f"{SKIP_UNLABELLED}."
-            )
-        notices.append(note_unlabelled(path, len(bare), len(entries)))
-        entries = [entry for entry in entries if entry.label is not None]
-    fingerprint = digest(*(part for entry in entries for part in (entry.text, entry.label)))
-    values = np.array([entry.label for entry in entries], object)
-    labels = Labels(values, f"'{path}'", lambda i: file.place(entries[i]))
-    corpus = Corpus([entry.text for entry in entries], labels, notices)
-    return whole(corpus, len(entries), fingerprint)
+    if skip_unlabelled and (bare := found.labels.count(None)):
+        notices.append(note_unlabelled(path, bare, len(kept)))
+        kept = [index for index in kept if found.labels[index] is not None]
+    texts = [found.texts[index] for index in kept]
+    names = [found.labels[index] or "" for index in kept]
+    labels = Labels(
+        np.array(names, object),
+        f"'{path}'",
+        lambda index: found.source.place(kept[index]),
+        if_missing=f"there is no label. Give it in the column or JSON field '{label}' (see "
+        f"dataset.label), or after a tab at the end of a plain line; {SKIP_UNLABELLED}.",
+        if_too_many=_IF_TOO_MANY,
+    )
+    if label and not any(names):
+        labels.require_one_each()
+    pairs = zip(texts, names if label else found.labels, strict=True)
+    fingerprint = digest(*(part for pair in pairs for part in pair))
+    return whole(Corpus(texts, labels, notices), len(texts), fingerprint)
