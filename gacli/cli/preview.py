@@ -4,8 +4,9 @@ from pathlib import Path
 
 from rich.text import Text
 
-from gacli.cli.arguments import parser
-from gacli.config.compose import add_config_arguments, compose
+from gacli.cli.arguments import add_trust_flag, parser
+from gacli.cli.train import compose_given
+from gacli.config.compose import add_config_arguments
 from gacli.config.schema.augment import AugmentConfig
 from gacli.errors import UserError
 from gacli.launch.display import Screen, describe
@@ -23,6 +24,7 @@ def run(arguments: list[str]) -> int:
     command.add_argument("-n", "--examples", type=int, help=counts)
     command.add_argument("-o", "--output", type=Path, help=f"the picture of images ({PICTURE})")
     add_config_arguments(command)
+    add_trust_flag(command)
     options = command.parse_intermixed_args(arguments)
     if options.examples is not None and options.examples < 1:
         raise UserError(f"--examples is {options.examples}. Give a number of at least 1.")
@@ -30,8 +32,7 @@ def run(arguments: list[str]) -> int:
         raise UserError(
             f"--output is '{options.output}', but the picture is a PNG. End it in .png."
         )
-    folders = {"--config-dir": options.config_dir, "--config-name": options.config_name}
-    config = compose([*options.overrides, *(f"{k}={v}" for k, v in folders.items() if v)])
+    config = compose_given(options)
     config.dataset.check_files()
 
     printed, pictured = (

@@ -4,6 +4,7 @@ from gacli.cli.train import options_of, run_many
 from gacli.config.hydra.overrides import key_of
 from gacli.config.schema.sweeps import SEARCH_SWEEPER
 from gacli.errors import UserError
+from gacli.runs.integrity import check_config_of_run
 
 EXAMPLES = """
 example:
@@ -16,5 +17,6 @@ def run(arguments: list[str]) -> int:
     given = options.parse_intermixed_args(arguments)
     if "hydra/sweeper" in map(key_of, given.overrides):
         raise UserError("`gacli search` is a sweeper itself. For another, use `gacli train -m`.")
+    check_config_of_run(given.config_dir, given.config_name, trust=given.trust)
     given.overrides.append(f"hydra/sweeper={SEARCH_SWEEPER}")
     return run_many(options, given, EXAMPLES)

@@ -1,4 +1,4 @@
-"""`gacli train`, and the command line that `gacli search` shares with it."""
+"""`gacli train`, and the command line that search, preview and verify share with it."""
 
 import argparse
 from collections.abc import Iterable
@@ -9,13 +9,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from gacli.cli import show
-from gacli.cli.arguments import parser
-from gacli.config.compose import add_config_arguments, check_keys, freeze
+from gacli.cli.arguments import add_trust_flag, parser
+from gacli.config.compose import add_config_arguments, check_keys, compose, freeze
 from gacli.config.hydra.grid import listed_params
 from gacli.config.hydra.loader import Loader
 from gacli.config.hydra.overrides import from_shell, key_of, refuse_sweep
+from gacli.config.schema import Config
 from gacli.errors import UserError
 from gacli.launch.checks import check_single_run
+from gacli.runs.integrity import check_config_of_run
 from gacli.runs.sweep_folder import Command
 from gacli.safe_text import redact, shown
 
@@ -30,6 +32,7 @@ def run(arguments: list[str]) -> int:
     options = options_of("train")
     options.add_argument("--multirun", "-m", action="store_true", help="a job per combination")
     given = options.parse_intermixed_args(arguments)
+    check_config_of_run(given.config_dir, given.config_name, trust=given.trust)
     loader = Loader(given.config_dir, given.config_name)
     composed = None if given.multirun else _compose_single(loader, given.overrides)
     if composed is None:
@@ -57,12 +60,20 @@ def run(arguments: list[str]) -> int:
 def options_of(command: str) -> argparse.ArgumentParser:
     options = parser(command, add_help=False)
     add_config_arguments(options)
+    add_trust_flag(options)
     options.add_argument("--help", "-h", action="store_true", help="show this, and every key")
     options.add_argument("--dry-run", action="store_true", help="check, and print the plan")
     options.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print the config")
     options.add_argument("--package", "-p", metavar="KEY", help="with --cfg: only this part")
     options.add_argument("--resolve", action="store_true", help="with --cfg: follow each ${...}")
     return options
+
+
+def compose_given(given: argparse.Namespace) -> Config:
+    """Compose one run's config from parsed config arguments and `--trust`."""
+    check_config_of_run(given.config_dir, given.config_name, trust=given.trust)
+    folders = {"--config-dir": given.config_dir, "--config-name": given.config_name}
+    return compose([*given.overrides, *(f"{flag}={one}" for flag, one in folders.items() if one)])
 
 
 def run_many(options: argparse.ArgumentParser, given: argparse.Namespace, examples: str) -> int:

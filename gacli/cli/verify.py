@@ -1,14 +1,15 @@
 """`gacli verify`: check the promise on the user's own recipe."""
 
-from gacli.cli.arguments import parser
-from gacli.config.compose import add_config_arguments, compose
+from gacli.cli.arguments import add_trust_flag, parser
+from gacli.cli.train import compose_given
+from gacli.config.compose import add_config_arguments
 
 
 def run(arguments: list[str]) -> int:
     options = parser("verify")
     add_config_arguments(options)
-    options.parse_intermixed_args(arguments)
-    config = compose(arguments)
+    add_trust_flag(options)
+    config = compose_given(options.parse_intermixed_args(arguments))
     config.check_files()
 
     from gacli.launch.display import Screen

@@ -14,7 +14,7 @@ from gacli.config.schema.schedule import FALL_TO_THE_END
 from gacli.config.schema.tags import Tag
 from gacli.errors import UserError
 from gacli.messages import counted
-from gacli.runs.config_file import LAST_CONFIG_KEY, read_run_config, risks_in_run
+from gacli.runs.config_file import LAST_CONFIG_KEY, read_run_config, risks_in_saved
 from gacli.runs.events import Notice
 from gacli.runs.files import writing
 from gacli.runs.folder import RunFolder, outputs_root, resume_command
@@ -51,7 +51,7 @@ def read_run(folder: RunFolder) -> dict[str, Any]:
 
 def risks_in_resume(folder: RunFolder, saved: Config) -> list[Risk]:
     """All through which resuming the folder could run code or reach another host."""
-    return [*risks_in_run(folder, saved), *_stored_address(folder, saved)]
+    return [*risks_in_saved(folder.config, saved), *_stored_address(folder, saved)]
 
 
 def _stored_address(folder: RunFolder, config: Config) -> list[Risk]:
@@ -67,7 +67,7 @@ def _check_trust(config: Config, saved: Config, folder: RunFolder, from_command:
         remember(one for one in wanted if one not in risks)
     else:  # An override such as `tracker=none` takes a risk away.
         dropped = {one.key for one in risks_in_config(saved)} - {one.key for one in wanted}
-        risks += [one for one in risks_in_run(folder, saved) if one.key not in dropped]
+        risks += [one for one in risks_in_saved(folder.config, saved) if one.key not in dropped]
     require_trust(folder.path, risks, resume_command(folder.path))
 
 

@@ -74,9 +74,9 @@ def read_run_config(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
     return read_config(folder.config, overrides) if overrides else config
 
 
-def risks_in_run(folder: RunFolder, saved: Config) -> list[Risk]:
-    """All through which the folder could run code. `saved` is its config, as it was read."""
-    return [*risks_in_config(saved), *risks_in_text(read_mapping(folder.config))]
+def risks_in_saved(path: Path, saved: Config) -> list[Risk]:
+    """All through which a saved config could run code. `saved` is what `path` was read as."""
+    return [*risks_in_config(saved), *risks_in_text(read_mapping(path))]
 
 
 def with_inputs_in(folder: Path, config: Config) -> Config:

@@ -10,9 +10,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from gacli.config.hydra.sources import find_file
 from gacli.errors import UserError
-from gacli.runs.config_file import read_config, read_run_config, risks_in_run
+from gacli.runs.config_file import read_config, read_run_config, risks_in_saved
 from gacli.runs.folder import RunFolder, resume_command
+from gacli.runs.sweep_folder import SweepFolder
 from gacli.runs.trust import remember, require_trust
 from gacli.safe_text import shown
 
@@ -89,7 +91,7 @@ def saved_model(folder: RunFolder, *, best: bool, trust: bool = False) -> Path:
         example = f", such as '{jobs[0].parent}'" if jobs else ""
         raise UserError(f"'{folder.path}' holds no run. Name the folder of one run{example}.")
     result = folder.read_result()  # It refuses a later format, whose files could be misread.
-    risks = risks_in_run(folder, read_run_config(folder))
+    risks = risks_in_saved(folder.config, read_run_config(folder))
     if trust:
         remember(risks)
     require_trust(folder.path, [risk for risk in risks if not risk.is_training_only])
@@ -114,6 +116,23 @@ def saved_model(folder: RunFolder, *, best: bool, trust: bool = False) -> Path:
     for text in notes:
         print(shown(f"Warning: {text}"), file=sys.stderr)
     return path
+
+
+def check_config_of_run(config_dir: Path | None, name: str | None, *, trust: bool) -> None:
+    """If `--config-dir` and `--config-name` choose a run's or a search's config, require trust.
+
+    Any other config is the user's own, as a script would be.
+    """
+    path = find_file(config_dir or Path.cwd(), name or "config") if config_dir or name else None
+    if path is None:
+        return
+    run, sweep = RunFolder(path.parent), SweepFolder(path.parent)
+    is_of_run = path == run.config and (run.has_trained() or run.data_info.exists())
+    if is_of_run or (path == sweep.best_config and sweep.exists()):
+        risks = risks_in_saved(path, read_config(path))
+        if trust:
+            remember(risks)
+        require_trust(path, risks)
 
 
 def report_warnings(folder: RunFolder) -> list[str]:

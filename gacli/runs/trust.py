@@ -163,7 +163,7 @@ def require_trust(folder: Path, risks: Collection[Risk], command: str = "") -> N
     raise UserError(
         f"{folder} names code or hosts that you have not trained with on this account:\n"
         + "\n".join([*lines[:10], *["  ..."] * (len(lines) > 10)])
-        + f"\nThey could do anything that you can. If you wrote the folder or trust its author, "
+        + f"\nThey could do anything that you can. If you wrote it or trust its author, "
         f"{remedy}."
     )
 

@@ -156,6 +156,15 @@ def test_ones_own_folder_that_comes_back_with_other_code_is_refused(overrides, e
         saved_model(folder, best=False)
 
 
+@pytest.mark.parametrize("command", ["train", "preview", "verify", "search"])
+def test_repeating_a_run_from_its_config_needs_trust_too(gacli, log_in, command):
+    write_run("model._target_=own.build")
+    log_in("reader")
+    run = gacli(command, "--config-name", "run/config.yaml")
+    assert (run.code, "own.build" in run.output, "--trust" in run.output) == (2, True, True)
+    assert gacli("train", "--config-dir", "run", "--trust", "--dry-run").code == 0
+
+
 def test_an_edit_that_adds_no_code_keeps_the_trust():
     folder = write_run("model._target_=own.build")
     set_key("jit", True)()
