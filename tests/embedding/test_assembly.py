@@ -8,7 +8,7 @@ from PIL import Image
 from gacli.assembly.build import assemble
 from gacli.config.compose import compose
 from gacli.errors import UserError
-from gacli.sweep.metric import check_by_config
+from gacli.sweep.plan import check_metric_by_config
 from gacli.tasks.contrastive import SupervisedContrastive
 
 PAIRS = ["dataset=pairs", "dataset.path=pairs.csv"]
@@ -40,11 +40,11 @@ def test_a_built_in_model_ends_in_a_unit_vector(tmp_path, monkeypatch, keys):
 
 
 def test_a_sweep_ranks_by_retrieval_only_with_validation():
-    check_by_config("val_recall@10", [compose([*PAIRS, "validation.metric=val_recall@10"])])
+    check_metric_by_config("val_recall@10", [compose([*PAIRS, "validation.metric=val_recall@10"])])
     with pytest.raises(UserError, match="no validation split"):
-        check_by_config("val_mrr", [compose([*PAIRS, "dataset.validation_fraction=0"])])
+        check_metric_by_config("val_mrr", [compose([*PAIRS, "dataset.validation_fraction=0"])])
     with pytest.raises(UserError, match="Did you mean 'val_mrr'"):
-        check_by_config("mrr", [compose(PAIRS)])
+        check_metric_by_config("mrr", [compose(PAIRS)])
 
 
 def test_the_scale_is_not_ignored_beside_another_loss():

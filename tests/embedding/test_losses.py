@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from gacli.assembly.loss_weights import load_loss_weights, save_loss_weights
+from gacli.errors import UserError
 from gacli.tasks import contrastive
 from gacli.tasks.contrastive import InBatchNegatives, SupervisedContrastive
 from gacli.tasks.retrieval import retrieval_scores
@@ -123,3 +125,12 @@ def test_a_collapsed_model_ranks_every_match_last(value):
 @pytest.mark.parametrize("labels", [[0, 1], [-1, -1]])
 def test_a_set_with_no_match_has_no_score(labels):
     assert np.isnan(list(retrieval_scores(np.array(labels), np.eye(2)).values())).all()
+
+
+def test_a_learned_scale_is_never_replaced_by_its_starting_value(tmp_path):
+    trained, fresh = (InBatchNegatives(scale, learn_scale=True) for scale in (7, 20))
+    save_loss_weights([trained.log_scale], tmp_path / "model.keras")
+    load_loss_weights([fresh.log_scale], tmp_path / "model.keras")
+    assert float(fresh.scale) == pytest.approx(7)
+    with pytest.raises(UserError, match=r"best\.loss\.npz' is missing.*leave out --best"):
+        load_loss_weights([fresh.log_scale], tmp_path / "best.keras")

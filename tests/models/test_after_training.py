@@ -67,6 +67,8 @@ def test_evaluate_repeats_the_runs_figures_and_counts_each_class(gacli, images):
     run, _, labels, logits = images
     found = json.loads(gacli("evaluate", run, "--json").output)
     assert found["metrics"] == pytest.approx(run_figures(run), rel=1e-5)
+    assert found["baseline"] == json.loads((run / "result.json").read_text())["baseline"]
+    assert found["baseline"]["metrics"]["val_accuracy"] == pytest.approx(5 / 12)
     confusion = np.zeros((3, 3), int)
     np.add.at(confusion, (labels, logits.argmax(-1)), 1)
     assert found["confusion_matrix"] == confusion.tolist()

@@ -1,23 +1,41 @@
 """What `evaluate` and `predict` write, from figures that are known."""
 
+import csv
+import io
 import json
+import sys
 
 import pytest
 
 from gacli.errors import UserError
 from gacli.runs.evaluation import ClassFigures, Evaluation, show
-from gacli.runs.files import as_text
-from gacli.runs.predictions import Destination, write_records
+from gacli.runs.predictions import Destination, write, write_records
+
+
+def written(record):
+    file = io.StringIO(newline="")
+    write([record], file, "csv")
+    file.seek(0)
+    return list(csv.reader(file))
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t1", "\r1", "-1\n=2"])
-def test_a_formula_becomes_text(text):
-    assert as_text(text) == f"'{text}"
+def test_a_formula_becomes_text_in_the_header_too(text):
+    assert written({text: text}) == [[f"'{text}"]] * 2
 
 
-@pytest.mark.parametrize("value", ["cat", "a=b", "-1", "+2.5e-3", "", -1.5, None])
+@pytest.mark.parametrize("value", ["cat", "a=b", "-1", "+2.5e-3", "", -1.5])
 def test_other_cells_stay_as_they_are(value):
-    assert as_text(value) == value
+    assert written({"name": value}) == [["name"], [str(value)]]
+
+
+@pytest.mark.parametrize(("is_terminal", "shown"), [(True, "\\x1b[2J\n"), (False, "\x1b[2J\n")])
+def test_generated_controls_are_escaped_on_a_terminal_alone(
+    capsys, monkeypatch, is_terminal, shown
+):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    write_records([{"reply": iter(["\x1b", "[2J"])}], Destination("text"))
+    assert capsys.readouterr().out == shown
 
 
 def evaluation(confusion):

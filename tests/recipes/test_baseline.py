@@ -79,6 +79,17 @@ def test_each_label_gets_its_commoner_answer(tmp_path):
     assert found.metrics["val_accuracy"] == pytest.approx(np.mean(y_test == [1, 0]))
 
 
+def test_masks_get_the_commonest_class_at_every_pixel(tmp_path):
+    x, y = X.reshape(-1, 2, 2, 6), Y.reshape(-1, 2, 2)
+    model = seeded(keras.Input((2, 2, 6)), layers.Dense(3))
+    found = scored(
+        assembled(tmp_path, model, x, y, "task=segmentation", x_test=x[1:6], y_test=y[1:6])
+    )
+    # Class 2 is absent from validation, and the loss spans the batch.
+    expected = {"val_mean_iou": 16 / 20 / 2, "val_mean_dice": 32 / 36 / 2}
+    assert found.metrics == pytest.approx(expected)
+
+
 def test_a_language_model_gets_the_tokens_frequencies(tmp_path):
     (x, y), (x_test, y_test) = tokens(), tokens(9, seed=1)
     model = seeded(keras.Input((7,), dtype="int32"), layers.Embedding(11, 11))
