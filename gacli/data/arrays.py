@@ -30,7 +30,7 @@ class Arrays(NamedTuple):
     weights: np.ndarray | None
 
     def contents(self) -> list["Contents"]:
-        """Only tokens need their range, which saves another pass over the inputs."""
+        """Survey the pieces. Only tokens need their range, which saves a pass over other inputs."""
         inputs = self.x.pieces() if self.x.dtype == np.int32 else ()
         first_x, first_y = self.x[:1], self.y[:1]
         return [
@@ -98,8 +98,10 @@ def _from_arrays(arrays: dict[str, np.ndarray], config: DatasetConfig, request: 
                 "Name the arrays: numpy.savez(path, x_train=..., y_train=...), or x_train.npy and "
                 "y_train.npy in a folder."
             )
-    first = (np.atleast_1d(arrays[f"{letter}_{main}"])[:CHUNK_SIZE] for letter in "xy")
-    request = with_codec_for(next(first), next(first), request)
+    first_x, first_y = (np.atleast_1d(arrays[f"{one}_{main}"])[:CHUNK_SIZE] for one in "xy")
+    soft = request.saved.soft_labels if request.saved else None
+    targets = request.targets.for_arrays(first_x, first_y, False if config.legacy_reading else soft)
+    request = replace(request, targets=targets)
     train = _check_split(arrays, main, request.targets)
     test = _check_split(arrays, "test", request.targets) if has_test else None
     if test:
@@ -123,11 +125,6 @@ def _from_arrays(arrays: dict[str, np.ndarray], config: DatasetConfig, request: 
         info=info,
         notices=(*unused, *parts.notices),
     )
-
-
-def with_codec_for(x: np.ndarray, y: np.ndarray, request: Request) -> Request:
-    """Let the target codec choose how to read arrays that start with these examples."""
-    return replace(request, targets=request.targets.for_arrays(x, y, request.saved))
 
 
 def _check_split(arrays: dict[str, np.ndarray], split: str, targets: TargetCodec) -> Part[Arrays]:
@@ -155,7 +152,7 @@ def _require_alike(train: Arrays, test: Arrays) -> None:
 def describe(
     x: np.ndarray, y: np.ndarray, contents: Sequence[Contents], fingerprint: str, request: Request
 ) -> DataInfo:
-    """Describe examples like these."""
+    """Describe the data from its first examples, `x` and `y`, and the contents of every split."""
     inputs = ArrayCodec.fit(x, contents).info
     info = replace(inputs, target_shape=y.shape[1:], fingerprint=fingerprint)
     labels = np.unique(np.concatenate([piece.labels for piece in contents]))
@@ -167,7 +164,7 @@ def describe(
 
 
 def _as_split(part: Part[Arrays], targets: TargetCodec, info: DataInfo) -> Split:
-    """Every split reads from the same arrays. A tensor of them would be a second copy."""
+    """Make a split that reads from the shared arrays. A tensor would be a second copy."""
     x, y, w = part.store
 
     def read(rows: np.ndarray) -> Examples:

@@ -17,7 +17,7 @@ Examples = tuple[Any, Any, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Padding:
-    """Of texts that are filled up to one length on the right, along the inputs' last axis."""
+    """How a split's texts are padded: to one length, on the right of the inputs' last axis."""
 
     length: int
     lengths: np.ndarray
@@ -40,7 +40,7 @@ class Split:
     targets: Callable[[], Any] | None = None
     """Gives all the targets as arrays, if that is quicker than to fetch the examples."""
     positions: np.ndarray | None = None
-    """Each example's place in the data that the split was taken from."""
+    """Each example's index in the data that the split was taken from."""
     name_of: Callable[[int], str] | None = None
     """Says which example an index is, by its id, file or row."""
     padding: Padding | None = None
@@ -52,7 +52,7 @@ class DataInfo:
 
     input_shape: tuple[int, ...]
     input_dtype: str
-    """Of the inputs as the model gets them, after `Data.to_model_input`."""
+    """The type of the inputs as the model gets them, after `Data.to_model_input`."""
     target_shape: tuple[int, ...] = ()
     classes: int | None = None
     """One more than the largest label; None for regression."""
@@ -71,7 +71,7 @@ class DataInfo:
     label_name: str | None = None
     target_mean: float | None = None
     target_deviation: float | None = None
-    """Of a table's regression targets. They are fetched unscaled; a model may scale its output."""
+    """The spread of a table's targets, which are fetched unscaled. A model may scale its output."""
     class_weights: tuple[float, ...] | None = None
     """What `task.class_weights` came to, in the order of the classes."""
     outputs: dict[str, dict[str, Any]] | None = None
@@ -83,14 +83,14 @@ class DataInfo:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """What the codec needs to read new files as it read the training data."""
     fingerprint: str = ""
-    """Of the training data before any was held out. It tells the run's own data from new data."""
+    """A digest of the training data before any was held out, which tells it from new data."""
 
     @property
     def output_tasks(self) -> dict[str, str]:
         return {name: fields["task"] for name, fields in (self.outputs or {}).items()}
 
     def of_output(self, name: str) -> Self:
-        """As if one of the named targets were the only one."""
+        """Describe the data as if one of the named targets were the only one."""
         assert self.outputs
         own = {key: value for key, value in self.outputs[name].items() if key != "task"}
         return replace(self, outputs=None, **_with_tuples(own))
@@ -122,7 +122,7 @@ def cast_bytes(inputs: Any) -> Any:
 
 
 def bytes_to_floats(pixel_range: int | None) -> Callable[[Any], Any]:
-    """The one of those two functions that a run with this `DataInfo.pixel_range` uses."""
+    """Choose between `scale_bytes` and `cast_bytes` by a run's `DataInfo.pixel_range`."""
     return cast_bytes if pixel_range == 255 else scale_bytes
 
 

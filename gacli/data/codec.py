@@ -14,6 +14,7 @@ import tensorflow as tf
 from gacli.data.base import DataInfo, Tokenizer, bytes_to_floats
 from gacli.data.splits import chunks
 from gacli.errors import UserError
+from gacli.records import names_files
 
 Notify = Callable[[str], None]
 
@@ -49,25 +50,25 @@ class Codec(abc.ABC):
         """Open the input of `gacli predict`."""
 
     def ids(self, path: Path, name: str | None) -> tuple[str, list[Any]] | None:
-        """The column `name` of that input, which `gacli predict` copies, and its own spelling."""
+        """Read the column that `gacli predict --id` copies, with the file's spelling of `name`."""
         from gacli.data.ids import read_ids  # The readers that it uses import this module.
 
-        return read_ids(path, name, self.info.preprocessing.get("encoding")) if name else None
+        return read_ids(path, name, self.info.preprocessing) if name else None
 
     def describe(self) -> str:
-        """The inputs in a few words, for the start of a run."""
+        """Say what the inputs are in a few words, for the start of a run."""
         return f"{self.info.input_dtype} arrays of shape {self.info.input_shape}"
 
     def preview(self, inputs: Any) -> str:
-        """One example's inputs as the model takes them, for `gacli preview`."""
+        """Show one example's inputs as the model takes them, for `gacli preview`."""
         return summarise(inputs)
 
     def serving_specs(self, example: Any) -> Any:
-        """The named inputs of an exported model. `example` is a batch as the model takes it."""
+        """Name an exported model's inputs. `example` is a batch as the model takes it."""
         if isinstance(example, dict):
             names = ["_".join(map(str, path)) for path, _ in keras.tree.flatten_with_path(example)]
         elif tf.nest.is_nested(example):
-            names = [f"input_{place + 1}" for place in range(len(tf.nest.flatten(example)))]
+            names = [f"input_{index + 1}" for index in range(len(tf.nest.flatten(example)))]
         else:
             names = [self.serving_name]
         specs = [
@@ -84,7 +85,7 @@ class Codec(abc.ABC):
         self, path: Path, size: int = 256, notify: Notify = lambda notice: None
     ) -> Iterator[tuple[list[str], Any]]:
         """Yield a file's examples as the model takes them, with their names."""
-        if not path.exists():
+        if not (path.exists() or names_files(str(path))):
             raise UserError(f"'{path}' does not exist.")
         names, read = self.read(path, notify)
         to_floats = bytes_to_floats(self.info.pixel_range)
@@ -94,7 +95,7 @@ class Codec(abc.ABC):
 
 
 def summarise(values: Any) -> str:
-    """A small array in full, and a large one by its shape and range."""
+    """Show a small array in full, and a large one by its shape and range."""
     if tf.nest.is_nested(values):
         leaves = keras.tree.flatten_with_path(values)
         return "; ".join(f"{'.'.join(map(str, path))}: {summarise(leaf)}" for path, leaf in leaves)
@@ -108,7 +109,7 @@ def summarise(values: Any) -> str:
 
 
 def codec_for(info: DataInfo, tokenizer: Tokenizer | None = None) -> Codec:
-    """The codec that a run was trained with."""
+    """Make the codec that a run was trained with."""
     module = f"gacli.data.{info.kind}"
     exists = info.kind.isidentifier() and importlib.util.find_spec(module)
     if not exists or not (codec := getattr(importlib.import_module(module), "CODEC", None)):

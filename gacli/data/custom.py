@@ -10,12 +10,12 @@ import tensorflow as tf
 
 from gacli.config.schema.datasets.python import CustomDatasetConfig
 from gacli.data import checks
-from gacli.data.arrays import ZERO_WEIGHTS, Contents, describe, with_codec_for
+from gacli.data.arrays import ZERO_WEIGHTS, Contents, describe
 from gacli.data.base import Data, DataInfo, Examples, Request, Split
 from gacli.data.holdout import Part, hold_out, whole
 from gacli.data.python_splits import ReadArrays, form_of, index_split, is_stream
 from gacli.data.splits import CHUNK_SIZE, Read, chunks, digest, from_reader
-from gacli.data.targets import ClassLabels, TargetCodec
+from gacli.data.targets import TargetCodec
 from gacli.errors import UserError
 from gacli.messages import counted
 
@@ -86,7 +86,7 @@ def _name_splits(returned: Any) -> Mapping[str, Any]:
 def _as_data(splits: Mapping[str, Any], config: CustomDatasetConfig, request: Request) -> Data:
     batched = None if config.batched == "auto" else config.batched
     indexed = {
-        name: index_split(splits[name], name, batched, config.reread)
+        name: index_split(splits[name], name, batched, not config.legacy_reading)
         for name in SPLITS
         if name == "train" or splits.get(name) is not None
     }
@@ -94,8 +94,10 @@ def _as_data(splits: Mapping[str, Any], config: CustomDatasetConfig, request: Re
         raise UserError(f"the {name} split has no examples.")
     read_raw, size = indexed["train"]
     x, y, *_ = read_raw(np.arange(min(size, CHUNK_SIZE)))
-    if not tf.nest.is_nested(y):
-        request = with_codec_for(tf.nest.flatten(x)[0], y, request)
+    if not (tf.nest.is_nested(y) or config.legacy_reading):
+        soft = request.saved.soft_labels if request.saved else None
+        targets = request.targets.for_arrays(tf.nest.flatten(x)[0], y, soft)
+        request = replace(request, targets=targets)
     found = {name: _scan(*split, name, request.targets) for name, split in indexed.items()}
     train, validation, test = found["train"], found.get("validation"), found.get("test")
     first = train.store.read(train.indices[:1])
@@ -127,7 +129,7 @@ def _as_data(splits: Mapping[str, Any], config: CustomDatasetConfig, request: Re
 
 
 def _with_class_names(info: DataInfo, given: Any) -> DataInfo:
-    """A name for each label from 0. There may be more names than the labels that occur."""
+    """Give each label from 0 a name. There may be more names than the labels that occur."""
     is_list = isinstance(given, list | tuple | np.ndarray)
     names = tuple(map(str, given)) if is_list else ()
     if not names or len(set(names)) < len(names):
@@ -156,21 +158,13 @@ def _scan(read_raw: ReadArrays, size: int, name: str, targets: TargetCodec) -> P
                 f"{name}[0] has {form}, but {name}[{chunk[0]}] has {form_of(examples)}."
             )
         x, y = tf.nest.flatten(examples[0])[0], tf.nest.flatten(examples[1])[0]
-        hashes.append(_fingerprint(examples, targets))
+        hashes.append(digest(*tf.nest.flatten(examples)))
         labels.append(y if y.ndim == 1 else targets.strata(y.view, len(y)))
         has_weight |= examples[2] is None or bool(examples[2].any())
         found.append(Contents.of(x, y))
     return whole(
         ScannedSplit(read, np.concatenate(labels), found, has_weight), size, digest(*hashes)
     )
-
-
-def _fingerprint(examples: Examples, targets: TargetCodec) -> str:
-    """One-hot rows count as whole numbers, as they do in the fingerprints of stored runs."""
-    x, y, weights = examples
-    if isinstance(targets, ClassLabels) and not any((one % 1).any() for one in tf.nest.flatten(y)):
-        y = tf.nest.map_structure(lambda one: one.astype(np.int32, copy=False), y)
-    return digest(*tf.nest.flatten((x, y, weights)))
 
 
 def _check(arrays: tuple[Any, ...], name: str, targets: TargetCodec) -> Examples:

@@ -33,9 +33,6 @@ class LabelSets(ClassCodec):
     Files give a column for each label, or one column that lists each example's labels.
     """
 
-    has_classes = True
-    allows_empty = True
-
     def __init__(self, task: str, separator: str | None = None) -> None:
         super().__init__(task)
         self.separator = separator

@@ -31,14 +31,11 @@ def short_name(name: str) -> str:
 
 
 class NamedTargets(LabelCodec):
-    """A missing target is -1 among classes, and NaN among numbers."""
-
-    allows_empty = True
+    """Reads a dict of targets. A missing one is -1 among classes, and NaN among numbers."""
 
     def __init__(self, config: MultiOutputConfig) -> None:
         super().__init__(config.name)
         self._config = config
-        self._has_read_columns = False
 
     def encode_array(self, values: np.ndarray, name: str) -> np.ndarray:
         raise self._needs_names(name)
@@ -58,8 +55,8 @@ class NamedTargets(LabelCodec):
         return np.where(missing.reshape(numbers.shape), np.float32("nan"), numbers)
 
     def complete(self, data: Data, saved: DataInfo | None) -> Data:
-        """A user's own dataset gives arrays, which are described here."""
-        if self._has_read_columns:
+        """Describe the arrays of a user's own dataset. A table's columns are described already."""
+        if data.info.kind == "table":
             return data
         pieces = [piece for split in data.splits for piece in target_chunks(split)]
         if not isinstance(pieces[0], Mapping):
@@ -131,7 +128,7 @@ class NamedTargets(LabelCodec):
 
     def encode_columns(self, columns: Mapping[str, Labels], info: DataInfo) -> dict[str, Any]:
         self._check_names(columns, info)
-        encoded, self._has_read_columns = {}, True
+        encoded = {}
         for name, task in info.output_tasks.items():
             labels, codec = columns[name], self._codec(task, name)
             # In a list of labels, an empty cell says that none applies.
@@ -143,7 +140,7 @@ class NamedTargets(LabelCodec):
         return encoded
 
     def strata(self, read_labels: Callable[[], np.ndarray], size: int) -> np.ndarray:
-        """By the labels that the source offers, if they are classes."""
+        """Group the examples by the labels that the source offers, if those are classes."""
         labels = read_labels()
         if labels.ndim == 1 and labels.dtype.kind != "f":
             return labels
@@ -208,13 +205,13 @@ def _is_named_array(item: tuple[Any, Any]) -> bool:
 
 
 def _entry(task: str, info: DataInfo) -> dict[str, Any]:
-    """An item of `DataInfo.outputs`."""
+    """Make one output's item of `DataInfo.outputs`."""
     learned = {name: getattr(info, name) for name in _LEARNED}
     return {"task": task} | {name: value for name, value in learned.items() if value is not None}
 
 
 def _refuse_stray_text(name: str, labels: Labels) -> None:
-    """One mistyped price would otherwise make a class of every price."""
+    """Refuse text among numbers. One mistyped price would make a class of every price."""
     cells = set(labels.values) - {""} if labels.values.dtype == object else set()
     texts = {cell for cell in cells if not re.fullmatch(r"[-+]?[\d.,' ]+", cell)}
     if texts and len(cells) > NUMBERS_PER_STRAY_TEXT * len(texts):

@@ -46,7 +46,8 @@ def index_split(
 ) -> tuple[ReadArrays, int]:
     """Return a function from indices to arrays, and the number of examples.
 
-    `batched` and `reread` are the config's keys. None leaves `batched` to the split's form.
+    None leaves `batched` to the split's form. With `reread`, the examples are read a second time,
+    to see that they stay the same.
     """
     is_indexed = hasattr(split, "__getitem__") and not isinstance(split, str | Mapping)
     if not (is_stream(split) or (is_indexed and hasattr(split, "__len__"))):

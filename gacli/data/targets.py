@@ -8,9 +8,9 @@ training data goes into the `DataInfo`.
 
 import abc
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -23,9 +23,6 @@ from gacli.data.labels import Labels, listed, look_unique
 from gacli.errors import UserError
 from gacli.messages import counted, did_you_mean
 
-if TYPE_CHECKING:
-    from gacli.data.masks.scan import ScannedMasks
-
 # One stray label would otherwise ask for a last layer of any size.
 MAX_UNUSED_LABELS = 1_000_000
 # Probabilities may have been saved as float16, or to two decimals.
@@ -35,22 +32,17 @@ Wanted = TypeVar("Wanted", bound="TargetCodec")
 
 
 class TargetCodec(abc.ABC):
-    has_labels: ClassVar[bool] = True
-    """False if the targets are made from the inputs, so that a source reads no label."""
-    has_classes: ClassVar[bool] = False
-    """Whether a label names a class."""
-    has_masks: ClassVar[bool] = False
-    """Whether the targets are masks, which are resized with their images."""
-    allows_empty: ClassVar[bool] = False
-    """Whether an empty label has a meaning. A source then hands it on, as "" or NaN, and leaves
-    it to the codec to refuse labels that look like free text."""
+    """Reads targets that are arrays, and describes them."""
 
     def __init__(self, task: str) -> None:
         self.task = task
         """The task's name, for messages."""
 
-    def for_arrays(self, x: np.ndarray, y: np.ndarray, saved: DataInfo | None) -> "TargetCodec":
-        """The codec to read arrays with, given their first examples as they are stored."""
+    def for_arrays(self, x: np.ndarray, y: np.ndarray, soft_labels: bool | None) -> "TargetCodec":
+        """Choose the codec to read arrays with, given their first examples as they are stored.
+
+        `soft_labels` is what an earlier run found, if there is one.
+        """
         return self
 
     def encode_inputs(self, values: np.ndarray, name: str) -> np.ndarray:
@@ -62,7 +54,7 @@ class TargetCodec(abc.ABC):
         """Check the targets of some examples, and give them the type and rank that losses take."""
 
     def encode_arrays(self, values: Any, name: str) -> Any:
-        """The same for targets that may be nested."""
+        """Encode targets that may be a dict or a tuple of arrays."""
         return tf.nest.map_structure(lambda one: self.encode_array(one, name), values)
 
     def fit_arrays(self, info: DataInfo, seen: np.ndarray, saved: DataInfo | None) -> DataInfo:
@@ -70,53 +62,32 @@ class TargetCodec(abc.ABC):
         return info
 
     def label_warnings(self, seen: np.ndarray) -> list[str]:
-        """What is doubtful about those labels."""
+        """Say what is doubtful about the distinct labels in all splits."""
         return []
 
     def renumber(self, encoded: np.ndarray, info: DataInfo) -> np.ndarray:
-        """The last step of encoding, which may depend on what `fit_arrays` found."""
+        """Finish encoding, now that `fit_arrays` has described the targets."""
         return encoded
 
-    def fit_columns(self, info: DataInfo, columns: Any, rows: Any, saved: Any) -> DataInfo:
-        raise self.cannot_use("A table")
-
-    def encode_columns(self, columns: Any, info: DataInfo) -> Any:
-        raise self.cannot_use("A table")
-
-    def fit_masks(
-        self, info: DataInfo, splits: Sequence["ScannedMasks"], saved: DataInfo | None
-    ) -> DataInfo:
-        """Describe the targets, given what the masks hold. The training split comes first."""
-        raise self.cannot_use("A mask")
-
-    def fit_labels(self, info: DataInfo, labels: Labels, saved: DataInfo | None) -> DataInfo:
-        raise self.cannot_use(labels.source)
-
-    def encode_labels(self, labels: Labels, info: DataInfo) -> np.ndarray:
-        raise self.cannot_use(labels.source)
-
-    def column_has_classes(self, name: str, is_numeric: bool) -> bool:
-        return self.has_classes
-
     def complete(self, data: Data, saved: DataInfo | None) -> Data:
-        """Runs after any source, for what a source could not describe or check."""
+        """Describe or check whatever the source, which has returned `data`, could not."""
         return data
 
     def strata(self, read_labels: Callable[[], np.ndarray], size: int) -> np.ndarray:
-        """A group for each example. A held-out split takes the same share of every group."""
+        """Put each example in a group. A held-out split takes the same share of every group."""
         return np.zeros(size)
 
     def describe(self, info: DataInfo) -> str:
-        """The targets in a few words, for the start of a run."""
+        """Say what the targets are in a few words, for the start of a run."""
         return f"targets of shape {info.target_shape}"
 
     def preview(self, target: Any, info: DataInfo) -> str:
-        """One example's target, for `gacli preview`."""
+        """Show one example's target, for `gacli preview`."""
         return summarise(target)
 
-    def input_name(self, place: int) -> str:
-        """What to call each input of an example that has several."""
-        return f"input {place + 1}"
+    def input_name(self, index: int) -> str:
+        """Name one of the inputs of an example that has several."""
+        return f"input {index + 1}"
 
     def expect(self, kind: type[Wanted], source: str) -> Wanted:
         """Return this codec if it is of the `kind` that `source` serves, and refuse it if not."""
@@ -179,14 +150,12 @@ class ClassCodec(LabelCodec):
 class ClassLabels(ClassCodec):
     """Class numbers from 0, of any rank, with -1 for a target that does not count."""
 
-    has_classes = True
-
     def encode_array(self, values: np.ndarray, name: str) -> np.ndarray:
         labels = _as_labels(values, name, self.task)
         return labels[:, 0] if labels.shape[1:] == (1,) else labels
 
-    def for_arrays(self, x: np.ndarray, y: np.ndarray, saved: DataInfo | None) -> TargetCodec:
-        if saved.soft_labels if saved else _are_probabilities(x, y):
+    def for_arrays(self, x: np.ndarray, y: np.ndarray, soft_labels: bool | None) -> TargetCodec:
+        if _are_probabilities(x, y) if soft_labels is None else soft_labels:
             return _SoftLabels(self.task)
         # Bytes with a label for each are a sequence of tokens, and not a row of pixels.
         are_tokens = x.dtype == np.uint8 and x.ndim == 2 and x.shape == y.shape
@@ -282,8 +251,8 @@ class Identities(ClassLabels):
     The model has no output for a class, so other data may bring classes of its own.
     """
 
-    def for_arrays(self, x: np.ndarray, y: np.ndarray, saved: DataInfo | None) -> TargetCodec:
-        if _are_probabilities(x, y):
+    def for_arrays(self, x: np.ndarray, y: np.ndarray, soft_labels: bool | None) -> TargetCodec:
+        if soft_labels is None and _are_probabilities(x, y):
             raise UserError(
                 f"task={self.task} needs class numbers. Give one-hot y as y.argmax(-1)."
             )
@@ -347,14 +316,12 @@ class Numbers(LabelCodec):
 class NextTokens(TargetCodec):
     """Each input token's successor, with -1 on padding."""
 
-    has_labels = False
-
     def __init__(self, task: str, train_on: TrainOn = "assistant") -> None:
         super().__init__(task)
         self.train_on = train_on
         """Which tokens of a chat are targets."""
 
-    def for_arrays(self, x: np.ndarray, y: np.ndarray, saved: DataInfo | None) -> TargetCodec:
+    def for_arrays(self, x: np.ndarray, y: np.ndarray, soft_labels: bool | None) -> TargetCodec:
         if x.shape[1:] != y.shape[1:]:
             raise UserError(
                 f"an input has shape {x.shape[1:]} and its target {y.shape[1:]}. A language model "
@@ -384,8 +351,8 @@ class Preferences(NextTokens):
     def describe(self, info: DataInfo) -> str:
         return "which of two replies is chosen"
 
-    def input_name(self, place: int) -> str:
-        return ("chosen", "rejected")[place]
+    def input_name(self, index: int) -> str:
+        return ("chosen", "rejected")[index]
 
 
 def _are_probabilities(x: np.ndarray, y: np.ndarray) -> bool:
@@ -432,7 +399,7 @@ def _count_classes(largest_label: int, distinct: int, saved: DataInfo | None) ->
 
 
 def _sorted_classes(labels: Labels) -> tuple[str, ...]:
-    """By value if all are whole numbers, and otherwise by name."""
+    """Sort the classes by value if all are whole numbers, and otherwise by name."""
     names = sorted(set(labels.values))
     if len(names) < 2:
         raise UserError(

@@ -146,13 +146,15 @@ def test_any_shuffle_gives_the_same_examples_in_one_order(custom, fetch):
     np.testing.assert_equal((x[x[:, 0].argsort()], y[x[:, 0].argsort()]), (X, Y))
     # Stored runs took the order of the first reading.
     first = tuple(map(np.array, zip(*once.as_numpy_iterator(), strict=True)))
-    assert custom(once, reread=False).train.fingerprint == custom(first).train.fingerprint
+    assert custom(once, legacy_reading=True).train.fingerprint == custom(first).train.fingerprint
 
 
 def test_labels_and_bytes_follow_the_rules_for_arrays(custom, fetch):
     data = custom(examples().map(lambda x, y: (x, tf.one_hot(y, 3))).batch(4))
     assert (data.info.soft_labels, data.info.classes) == (True, 3)
     np.testing.assert_array_equal(fetch(data.train)[1], np.eye(3, dtype="f")[Y], strict=True)
+    stored = custom((X, np.eye(3)[Y]), legacy_reading=True)
+    assert fetch(stored.train)[1].dtype == np.int32  # It is part of a stored run's fingerprint.
     assert custom((X.astype(np.uint8), X.astype(int) % 3)).info.vocabulary_size == 20
 
 

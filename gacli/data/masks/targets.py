@@ -28,9 +28,6 @@ BY_COLOUR = "task.classes={background: '#000000', road: '#804080'}"
 class Masks(TargetCodec):
     """A class number for each pixel, or -1 where it does not count."""
 
-    has_classes = True
-    has_masks = True
-
     def __init__(self, config: SegmentationConfig) -> None:
         super().__init__(config.name)
         self.config = config

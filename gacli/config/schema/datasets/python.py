@@ -36,8 +36,6 @@ class CustomDatasetConfig(DatasetConfig, Target):
     """Hold a sequence's examples in memory, or index it per batch. `auto` holds up to 160 MB."""
     batched: Recipe[bool | Literal["auto"]] = "auto"
     """Whether each element of a dataset or sequence is a batch. `auto` goes by its form."""
-    reread: Recipe[bool] = True
-    """Read the examples twice, to undo a dataset's own shuffling and refuse random changes."""
 
 
 class PickledDataConfig(CustomDatasetConfig):

@@ -1,5 +1,0 @@
-"""Moved to `gacli.data.targets`."""
-
-from gacli.data.targets import Identities
-
-__all__ = ["Identities"]
