@@ -13,7 +13,7 @@ from unittest import mock
 import keras
 from keras import layers
 
-from gacli.accumulation.layers.dropout import RandomLayers
+from gacli.accumulation.patches.random_draws import RandomLayers
 from gacli.assembly.build import assemble
 from gacli.config.batch import plan_batches
 from gacli.config.compose import compose

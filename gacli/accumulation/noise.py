@@ -20,12 +20,12 @@ from gacli.compat.variables import as_single_device
 
 
 class NoiseMeter:
-    """Only reads the gradients. Create it in the strategy's scope."""
+    """Estimates the noise from gradients that it only reads. Create it in the strategy's scope."""
 
     def __init__(self, update: Update) -> None:
         self._update = update
         self.sums = Accumulator([(3,)])
-        """Of ‖g‖² ÷ targets, of the targets, and of 1, over a replica's micro-batches."""
+        """Three running sums: ‖g‖² ÷ targets, the target count, the micro-batch count."""
 
     def add(self, gradients: Sequence[Gradient], terms: Sequence[Term]) -> None:
         """Count a micro-batch, unless it has no target. The last term is that of `add_loss`."""

@@ -1,5 +1,6 @@
 """The training step. Start reading here."""
 
+from typing import NamedTuple, Protocol
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -10,9 +11,6 @@ import tensorflow as tf
 from gacli.accumulation.accumulator import Accumulator, dense
 from gacli.accumulation.collectives import all_sum
 from gacli.accumulation.forward import Forward, Pass
-from gacli.accumulation.methods import GradientMethod, LocalSums
-from gacli.accumulation.methods.cached import cached
-from gacli.accumulation.methods.single_pass import single_pass
 from gacli.accumulation.micro_batches import MicroBatch, Share, Splitter
 from gacli.accumulation.noise import NoiseMeter
 from gacli.accumulation.objective import Term, has_targets
@@ -22,29 +20,40 @@ from gacli.accumulation.update import StepReport, Update
 from gacli.compat.variables import as_single_device
 
 
-@dataclass(kw_only=True)
-class Step:
-    """One optimizer update from a whole batch, however it is split.
+class LocalSums(NamedTuple):
+    """A replica's part of a step. Summed over the replicas, it is all that the update needs."""
 
-    Create it in the strategy's scope.
-    """
+    gradients: list[tf.Tensor | None]
+    """Multiplied by the loss scale."""
+    statistics: list[tf.Tensor]
+    """For ghost batch norm."""
+    loss: tf.Tensor
+    counts: tf.Tensor
+    """Each loss term's examples or unmasked targets."""
+
+
+class GradientMethod(Protocol):
+    def __call__(self, step: "Step", share: Share) -> LocalSums:
+        """Get a replica's part of the gradient. It runs on all at once, and may use collectives."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One optimizer update from a whole batch, however it is split."""
 
     forward: Forward
+    method: GradientMethod
     update: Update
     trace: ModelTrace
     splitter: Splitter
     accumulator: Accumulator | None
-    """The gradient sums of whichever wrapper owns them; None when the batch is not split."""
+    """The sums of the gradients; None when the batch is not split."""
+    statistics: Accumulator
+    """The sums of `Pass.statistics`."""
     metrics: Sequence[keras.Metric]
     prepare: Callable[[MicroBatch, bool], MicroBatch]
     """Makes a stored micro-batch into what the model and the loss get, for training or not."""
     noise: NoiseMeter | None = None
-    statistics: Accumulator = field(init=False)
-    method: GradientMethod = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.statistics = Accumulator(self.forward.statistics_shapes)
-        self.method = cached if self.forward.losses.couples_examples else single_pass
 
     def __call__(self, share: Share) -> StepReport:
         """Run on each replica, with that replica's share of the batch."""

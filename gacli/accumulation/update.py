@@ -1,5 +1,7 @@
 """The end of a step: from the summed gradient to new weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -108,6 +110,18 @@ class Update:
     def learning_rate(self) -> tf.Tensor:
         """For a `MultiOptimizer`, that of its last optimizer, which is its map's default."""
         return tf.cast(leaf_optimizers(self.optimizer)[-1].learning_rate, tf.float32) * 1.0
+
+    @contextmanager
+    def averaged_weights(self) -> Iterator[None]:
+        """Under EMA, swap the moving average in for the raw weights. Otherwise do nothing."""
+        if not self.uses_ema:
+            yield
+            return
+        raw = [weight.numpy() for weight in self.weights]
+        self.optimizer.finalize_variable_values(self.weights)
+        yield
+        for weight, value in zip(self.weights, raw, strict=True):
+            weight.assign(value)
 
     def __call__(
         self,

@@ -86,7 +86,8 @@ def uncompiled(model: keras.Model) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(swapped(model, "compiled", False))
         for name in ("optimizer", "loss", "_compile_loss", "_compile_metrics", "_loss_tracker"):
-            stack.enter_context(swapped(model, name, None))
+            if hasattr(model, name):  # A model that was never compiled lacks some of them.
+                stack.enter_context(swapped(model, name, None))
         yield
 
 

@@ -57,24 +57,26 @@ class Part:
 @contextmanager
 def running_part(graph: keras.Function, part: Part, around: Around) -> Iterator[None]:
     """Within the block, the graph's calls hand `part` to `around`. Its parts must not overlap."""
-    parts = vars(graph).get("_parts", {}) | {id(part.nodes[0]): (part, around)}
+    # An enclosing use of this function has left its parts on the method that it swapped in.
+    parts = getattr(graph._run_through_graph, "parts", {}) | {id(part.nodes[0]): (part, around)}
 
     def run(inputs: Any, operation_fn: Callable = lambda operation: operation) -> Any:
         tensors = dict(zip(map(id, graph.inputs), keras.tree.flatten(inputs), strict=True))
-        nodes, place = nodes_of(graph), 0
-        while place < len(nodes):
-            if id(nodes[place]) in parts:
-                part, around = parts[id(nodes[place])]
+        nodes, index = nodes_of(graph), 0
+        while index < len(nodes):
+            if id(nodes[index]) in parts:
+                part, around = parts[id(nodes[index])]
                 outputs = around(partial(part.run, operation_fn), [tensors[k] for k in part.inputs])
                 tensors.update(zip(part.outputs, outputs, strict=True))
-                place += len(part.nodes)
+                index += len(part.nodes)
             else:
-                _run([nodes[place]], operation_fn, tensors)
-                place += 1
+                _run([nodes[index]], operation_fn, tensors)
+                index += 1
         outputs = [tensors[id(one)] for one in graph.outputs]
         return keras.tree.pack_sequence_as(graph._outputs_struct, outputs)
 
-    with swapped(graph, "_parts", parts), swapped(graph, "_run_through_graph", run):
+    vars(run)["parts"] = parts
+    with swapped(graph, "_run_through_graph", run):
         yield
 
 

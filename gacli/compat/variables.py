@@ -41,6 +41,9 @@ _active = _ActiveSwaps()
 @contextmanager
 def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Replace an attribute within the block, without Keras tracking the new value."""
+    # Otherwise an upgrade that renamed the attribute would leave the swap without any effect.
+    if name not in vars(owner) and not hasattr(owner, name):
+        raise AttributeError(f"{type(owner).__name__} has no attribute '{name}' to replace.")
     swap, swaps = _Swap(vars(owner), name, value), _active.swaps
     swap.toggle()
     swaps.append(swap)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from pydantic import ByteSize
 
 from gacli.accumulation.activations import activation_bytes
-from gacli.accumulation.blocks.finding import Block
+from gacli.accumulation.blocks import Block
 from gacli.accumulation.forward import Forward
 from gacli.accumulation.trace import ModelTrace
 from gacli.accumulation.trimming import Trimming

@@ -2,7 +2,7 @@
 
 import keras
 
-from gacli.accumulation.blocks.finding import Block, find_blocks
+from gacli.accumulation.blocks import Block, find_blocks
 from gacli.accumulation.trace import ModelTrace
 from gacli.errors import UserError
 

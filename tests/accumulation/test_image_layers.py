@@ -8,7 +8,7 @@ from keras import layers
 from keras.src.applications.convnext import StochasticDepth
 
 from gacli.accumulation.forward import Forward
-from gacli.accumulation.layers import dropout
+from gacli.accumulation.patches import random_draws as dropout
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.accumulation.trace import trace_model
 from gacli.assembly import position

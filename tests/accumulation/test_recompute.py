@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
-from gacli.accumulation.blocks.finding import find_blocks
+from gacli.accumulation.blocks import find_blocks
 from gacli.accumulation.forward import Forward
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.accumulation.trace import trace_model

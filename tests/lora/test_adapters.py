@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from gacli.accumulation.layers.dropout import RandomLayers
+from gacli.accumulation.patches.random_draws import RandomLayers
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.config.compose import compose
 from gacli.config.keys import unused_key_warnings

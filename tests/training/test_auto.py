@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from gacli.accumulation.activations import activation_bytes
-from gacli.accumulation.blocks.finding import find_blocks
+from gacli.accumulation.blocks import find_blocks
 from gacli.accumulation.forward import Forward
 from gacli.compat.compiled import give_loss_all_outputs
 from gacli.runs.folder import RunFolder

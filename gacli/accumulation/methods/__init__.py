@@ -1,27 +1,11 @@
 """The ways to get a replica's part of the step's gradient. Each is a `GradientMethod`."""
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
-
-import tensorflow as tf
-
-from gacli.accumulation.micro_batches import Share
-
-if TYPE_CHECKING:
-    from gacli.accumulation.step import Step
+from gacli.accumulation.forward import Forward
+from gacli.accumulation.methods.cached import cached
+from gacli.accumulation.methods.single_pass import single_pass
+from gacli.accumulation.step import GradientMethod
 
 
-class LocalSums(NamedTuple):
-    """A replica's part of a step. Summed over the replicas, it is all that the update needs."""
-
-    gradients: list[tf.Tensor | None]
-    """Multiplied by the loss scale."""
-    statistics: list[tf.Tensor]
-    """For ghost batch norm."""
-    loss: tf.Tensor
-    counts: tf.Tensor
-    """Each loss term's examples or unmasked targets."""
-
-
-class GradientMethod(Protocol):
-    def __call__(self, step: "Step", share: Share) -> LocalSums:
-        """Run on every replica at once, since a method may use collectives."""
+def method_for(forward: Forward) -> GradientMethod:
+    """The cheapest method that gives the whole batch's gradient for this model and loss."""
+    return cached if forward.losses.couples_examples else single_pass

@@ -13,15 +13,13 @@ import keras
 import tensorflow as tf
 
 from gacli.accumulation.accumulator import add_gradients, dense
-from gacli.accumulation.methods import LocalSums
+from gacli.accumulation.step import LocalSums, Step
 from gacli.accumulation.micro_batches import MicroBatch, Share
 from gacli.accumulation.objective import Losses, Term, summary_of
 from gacli.accumulation.summary import Summary, empty_summary, summarise_share
 from gacli.accumulation.trimming import Trim, rows_at
 from gacli.compat.variables import restoring
 
-if TYPE_CHECKING:
-    from gacli.accumulation.step import Step
 
 
 class LossGradient(NamedTuple):
@@ -58,7 +56,7 @@ def loss_gradient(
     )
 
 
-def cached(step: "Step", share: Share) -> LocalSums:
+def cached(step: Step, share: Share) -> LocalSums:
     """Takes a second pass only where the first one's activations cannot be kept."""
     if step.splitter.splits_share:
         return _two_passes(step, share)
@@ -74,7 +72,7 @@ def cached(step: "Step", share: Share) -> LocalSums:
     return _one_pass_on_replicas(step, share)
 
 
-def _two_passes(step: "Step", share: Share) -> LocalSums:
+def _two_passes(step: Step, share: Share) -> LocalSums:
     def summarise(batch: MicroBatch) -> Summary:
         result = step.forward(step.prepare(batch, True), training=True)
         return summary_of(result.terms, batch)
@@ -90,7 +88,7 @@ def _two_passes(step: "Step", share: Share) -> LocalSums:
     return _with_own_part(step, step.backpropagate(share, surrogate), gradient)
 
 
-def _one_pass_on_replicas(step: "Step", share: Share) -> LocalSums:
+def _one_pass_on_replicas(step: Step, share: Share) -> LocalSums:
     def forward(batch: MicroBatch) -> tuple[Summary, list[tf.Tensor]]:
         result = step.forward_with_metrics(batch)
         return summary_of(result.terms, batch), result.statistics
@@ -113,14 +111,14 @@ def _one_pass_on_replicas(step: "Step", share: Share) -> LocalSums:
     return _with_own_part(step, LocalSums(gradients, statistics, scaled, counts), gradient)
 
 
-def _gradient_of_whole_step(step: "Step", local: Summary) -> LossGradient:
+def _gradient_of_whole_step(step: Step, local: Summary) -> LossGradient:
     whole = local.across_replicas(step.splitter.share_size)
     with step.on_this_replica():
         losses, weights = step.forward.losses, step.update.weights
         return step.splitter.compiled(lambda: loss_gradient(losses, whole, weights))
 
 
-def _with_own_part(step: "Step", sums: LocalSums, gradient: LossGradient) -> LocalSums:
+def _with_own_part(step: Step, sums: LocalSums, gradient: LossGradient) -> LocalSums:
     """Every replica has computed the loss, so each adds a fraction and the sum counts it once."""
     fraction = 1 / tf.distribute.get_replica_context().num_replicas_in_sync
     with step.on_this_replica():

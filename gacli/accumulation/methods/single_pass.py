@@ -7,15 +7,13 @@ import keras
 import tensorflow as tf
 
 from gacli.accumulation.collectives import all_sum
-from gacli.accumulation.methods import LocalSums
+from gacli.accumulation.step import LocalSums, Step
 from gacli.accumulation.micro_batches import MicroBatch, Share
 from gacli.accumulation.objective import Term
 
-if TYPE_CHECKING:
-    from gacli.accumulation.step import Step
 
 
-def single_pass(step: "Step", share: Share) -> LocalSums:
+def single_pass(step: Step, share: Share) -> LocalSums:
     # Each loss term is a mean over the whole step, so its denominator has to come first.
     with step.on_this_replica():
         counts = step.splitter.total(share, partial(_counts, step), step.terms, static=True)
@@ -27,7 +25,7 @@ def single_pass(step: "Step", share: Share) -> LocalSums:
     return step.backpropagate(share, loss)
 
 
-def _counts(step: "Step", batch: MicroBatch) -> tf.Tensor:
+def _counts(step: Step, batch: MicroBatch) -> tf.Tensor:
     """Each term's denominator. Only masks and shapes are used, and TensorFlow prunes the rest."""
     spec = step.trace.prediction_spec
     if spec is not None:  # The inputs are not needed, and a GPU would gather uint8 on the host.

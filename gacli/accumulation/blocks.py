@@ -26,7 +26,7 @@ class Block:
 
     @property
     def layers(self) -> list[keras.Layer]:
-        """At any depth."""
+        """The block's layers, at any depth."""
         if self.part is None:
             return all_layers(self.owner)
         called = (layer for node in self.part.nodes for layer in _layers_in(node.operation))

@@ -1,10 +1,7 @@
 """Blocks of one design are traced once, as a function of their inputs, weights and random keys.
 
 Tracing and optimising a deep model's graph then take as long as they do for one block.
-
-A model asks for it by giving each such block a `design`, which is equal where the blocks apply the
-same operations. A block takes a list of tensors, of which only the first needs a gradient. It
-changes no variable, adds no loss and has no loop, and each of its random layers draws at most once.
+A model asks for it by declaring each such block with a design (see `gacli.structure`).
 """
 
 from collections import Counter
@@ -16,51 +13,47 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from gacli.accumulation.blocks.passes import Passes
-from gacli.accumulation.layers.dropout import RandomLayers
+from gacli.compat.traced_gradient import TracedGradient
+from gacli.accumulation.patches import PassState
+from gacli.accumulation.patches.random_draws import RandomDraws
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.compat.layers import all_layers
 from gacli.compat.variables import is_watched, stored_value, swapped
 from gacli.structure import LayerBlock, declared_structure
 
 
-def shared_blocks(model: keras.Model) -> list[keras.Layer]:
-    for structure in filter(None, map(declared_structure, all_layers(model))):
-        for block in structure.blocks:
-            if isinstance(block, LayerBlock) and block.design is not None:
-                object.__setattr__(block.layer, "design", block.design)
-    return [layer for layer in all_layers(model) if hasattr(layer, "design")]
+def shared_blocks(model: keras.Model) -> list[LayerBlock]:
+    """The blocks, at any depth of `model`, that were declared with a design."""
+    structures = filter(None, map(declared_structure, all_layers(model)))
+    blocks = [block for structure in structures for block in structure.blocks]
+    blocks += [LayerBlock(one, one.design) for one in all_layers(model) if hasattr(one, "design")]
+    return [one for one in blocks if isinstance(one, LayerBlock) and one.design is not None]
 
 
 class SharedTraces:
-    """The functions of one pass."""
-
-    def __init__(self, model: keras.Model, random: RandomLayers) -> None:
+    def __init__(self, model: keras.Model, random: RandomDraws) -> None:
         self._blocks = shared_blocks(model)
         self._random = random
-        self._traces: dict[Hashable, tuple[Passes, list[int]]] = {}
-        """With each, the places of the random layers that draw."""
 
     @contextmanager
-    def used_for(self, batch: MicroBatch, draws: Counter[str]) -> Iterator[None]:
-        """`draws` is as for `RandomLayers.drawing_for`."""
-        batch = batch._replace(x=None, y=None, sample_weight=None)
+    def applied(self, state: PassState) -> Iterator[None]:
         with ExitStack() as stack:
-            for block in [] if tf.executing_eagerly() else self._blocks:
-                call = partial(self._call, block, block.call, batch, draws)
+            for block, design in [] if tf.executing_eagerly() else self._blocks:
+                call = partial(self._call, block, design, block.call, state)
                 stack.enter_context(swapped(block, "call", call))
             yield
 
     def _call(
         self,
         block: keras.Layer,
+        design: Hashable,
         stock: Callable,
-        batch: MicroBatch,
-        draws: Counter[str],
+        state: PassState,
         inputs: list[tf.Tensor],
         training: bool | None = None,
         mask: Any = None,
     ) -> tf.Tensor:
+        batch, draws = state.batch._replace(x=None, y=None, sample_weight=None), state.draws
         layers, weights = self._random.names_within(block), block.weights
         drawn_from = None
         if layers:
@@ -69,24 +62,25 @@ class SharedTraces:
             drawn_from = batch, keys * tf.cast(tf.equal(batch.step, batch.step), keys.dtype)
         arguments = list(inputs), [stored_value(weight) for weight in weights], drawn_from
         tensors = [one for one in tf.nest.flatten(arguments) if tf.is_tensor(one)]
-        trained = [len(inputs) + place for place, one in enumerate(weights) if one.trainable]
+        trained = [len(inputs) + index for index, one in enumerate(weights) if one.trainable]
         differentiated = [0, *trained]
-        if not any(is_watched(tensors[place]) for place in differentiated):
+        if not any(is_watched(tensors[index]) for index in differentiated):
             differentiated = []
 
         specs = [tf.TensorSpec(one.shape, one.dtype) for one in tensors]
-        key = block.design, _settings(block), training, tuple(specs), tuple(differentiated)
-        if key not in self._traces:
+        key = design, _settings(block), training, tuple(specs), tuple(differentiated)
+        if key not in state.traces:
             calls: Counter[str] = Counter()
             function = partial(
                 self._run, block, partial(stock, training=training), calls, arguments
             )
-            passes = Passes(function, specs, differentiated)
+            traced = TracedGradient(function, specs, differentiated)
             assert max(calls.values(), default=0) <= 1
-            self._traces[key] = passes, [layers.index(layer) for layer in calls]
-        passes, drawing = self._traces[key]
-        draws.update(layers[place] for place in drawing)
-        return passes(tensors)
+            # Beside the trace go the indices of the block's random layers that draw.
+            state.traces[key] = traced, [layers.index(layer) for layer in calls]
+        traced, drawing = state.traces[key]
+        draws.update(layers[index] for index in drawing)
+        return traced(tensors)
 
     def _run(
         self,

@@ -1,5 +1,8 @@
 """Keeps only a block's inputs, and computes its activations again in the backward pass."""
 
+from dataclasses import dataclass, replace
+from gacli.accumulation.patches import PassState
+from gacli.compat.layers import saved_call_context
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -8,7 +11,7 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from gacli.accumulation.blocks.finding import Block
+from gacli.accumulation.blocks import Block
 from gacli.compat.functional import running_part
 from gacli.compat.layers import logits_behind, mask_of, with_metadata
 from gacli.compat.variables import inside_xla, stored_value, swapped, watching_reads
@@ -19,27 +22,50 @@ Replay: TypeAlias = Callable[[Wait], AbstractContextManager[None]]
 """Within it, layers repeat the pass's draws and normalisation, and change no statistic."""
 
 
-@contextmanager
-def recomputing(
-    model: keras.Model, blocks: Sequence[Block], replay_from_here: Callable[[], Replay]
-) -> Iterator[None]:
-    def whole_layer(around: Callable, call: Callable, *args: Any, **kwargs: Any) -> Any:
-        return around(lambda inputs: call(*inputs[0], **inputs[1]), (args, kwargs))
+@dataclass(frozen=True)
+class Recompute:
+    model: keras.Model
+    blocks: Sequence[Block]
 
-    def around(block: Block, function: Callable, inputs: Any) -> Any:
-        if tf.compat.v1.get_default_graph() is not graph:  # In a loop or a conditional.
-            return function(inputs)
-        return _recomputed(function, inputs, block.layers, weights, replay_from_here())
+    @contextmanager
+    def applied(self, state: PassState) -> Iterator[None]:
+        def whole_layer(around: Callable, call: Callable, *args: Any, **kwargs: Any) -> Any:
+            return around(lambda inputs: call(*inputs[0], **inputs[1]), (args, kwargs))
 
-    graph, weights = tf.compat.v1.get_default_graph(), model.trainable_weights
-    with ExitStack() as stack:
-        for block in blocks:
-            owner, run = block.owner, partial(around, block)
-            if block.part:
-                stack.enter_context(running_part(owner, block.part, run))
-            else:
-                stack.enter_context(swapped(owner, "call", partial(whole_layer, run, owner.call)))
-        yield
+        def around(block: Block, function: Callable, inputs: Any) -> Any:
+            if tf.compat.v1.get_default_graph() is not graph:  # In a loop or a conditional.
+                return function(inputs)
+            return _recomputed(function, inputs, block.layers, weights, self._replay(state))
+
+        graph, weights = tf.compat.v1.get_default_graph(), self.model.trainable_weights
+        with ExitStack() as stack:
+            for block in self.blocks if state.training and not tf.executing_eagerly() else ():
+                owner, run = block.owner, partial(around, block)
+                if block.part:
+                    stack.enter_context(running_part(owner, block.part, run))
+                else:
+                    call = partial(whole_layer, run, owner.call)
+                    stack.enter_context(swapped(owner, "call", call))
+            yield
+
+    def _replay(self, state: PassState) -> Replay:
+        """A replay runs after the pass has ended, so it keeps a copy of the pass's state now."""
+        earlier_draws, call_context = state.draws.copy(), saved_call_context()
+
+        @contextmanager
+        def replay(wait: Wait) -> Iterator[None]:
+            again = replace(
+                state,
+                # Tie the dropout masks to the backward pass, so they are recomputed and not kept.
+                batch=state.batch._replace(step=wait(state.batch.step)),
+                patches=[patch for patch in state.patches if patch is not self],
+                draws=earlier_draws.copy(),
+                statistics={},
+            )
+            with again.patched(), call_context():
+                yield
+
+        return replay
 
 
 def _recomputed(
@@ -49,7 +75,7 @@ def _recomputed(
     trainable: list[keras.Variable],
     replay: Replay,
 ) -> Any:
-    """`function(inputs)`, with a gradient that calls it again."""
+    """Call `function(inputs)`, and give it a gradient that calls it again."""
     graph = tf.compat.v1.get_default_graph()
     # Some layers take the mask off their input.
     masks = [mask_of(one) for one in keras.tree.flatten(inputs)]
@@ -65,7 +91,7 @@ def _recomputed(
     weights = [one for one in trainable if id(one) in variables or was_read(one)]
     results = keras.tree.flatten(outputs) + [loss for _, loss in losses]
     own = set(made)
-    places = [place for place, one in enumerate(results) if _is_float(one) and one.op in own]
+    indices = [index for index, one in enumerate(results) if _is_float(one) and one.op in own]
 
     def backward(*upstream: tf.Tensor) -> list[tf.Tensor | None]:
         upstream = tuple(map(tf.convert_to_tensor, upstream))
@@ -85,15 +111,15 @@ def _recomputed(
             ):
                 repeated = function(keras.tree.pack_sequence_as(inputs, later))
         repeated = keras.tree.flatten(repeated) + [loss for _, loss in again]
-        gradients = tape.gradient([repeated[place] for place in places], watched, list(upstream))
+        gradients = tape.gradient([repeated[index] for index in indices], watched, list(upstream))
         return _weights_first(gradients[: len(sources)], gradients[len(sources) :])
 
     @tf.custom_gradient
     def attach(*_: tf.Tensor) -> tuple[list[tf.Tensor], Callable]:
-        return [tf.stop_gradient(results[place]) for place in places], backward
+        return [tf.stop_gradient(results[index]) for index in indices], backward
 
-    for place, one in zip(places, attach(*sources, *map(stored_value, weights)), strict=True):
-        results[place] = with_metadata(one, mask_of(results[place]), logits_behind(results[place]))
+    for index, one in zip(indices, attach(*sources, *map(stored_value, weights)), strict=True):
+        results[index] = with_metadata(one, mask_of(results[index]), logits_behind(results[index]))
     count = len(results) - len(losses)
     for (layer, _), loss in zip(losses, results[count:], strict=True):
         layer.add_loss(loss)
@@ -101,7 +127,7 @@ def _recomputed(
 
 
 def _attributes(layers: list[keras.Layer]) -> list[tuple[keras.Layer, str, Any]]:
-    """What a caller may have set for this call alone, as DPO does on the adapters."""
+    """The layers' plain attributes, which a caller may have set for this call alone."""
     return [
         (layer, name, value)
         for layer in layers
@@ -121,7 +147,7 @@ def _restored(attributes: list[tuple[keras.Layer, str, Any]]) -> Iterator[None]:
 
 @contextmanager
 def _holding_losses(layers: list[keras.Layer]) -> Iterator[list[tuple[keras.Layer, tf.Tensor]]]:
-    """An added loss is one more output of the block."""
+    """Collect the losses that the layers add, since each is one more output of the block."""
     held: list[tuple[keras.Layer, tf.Tensor]] = []
 
     def hold(layer: keras.Layer, loss: Any) -> None:

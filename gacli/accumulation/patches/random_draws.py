@@ -1,9 +1,10 @@
 """Makes Keras's random layers draw the same numbers for an example on every layout."""
 
+from gacli.accumulation.patches import PassState
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -37,7 +38,7 @@ IMAGE_LAYERS = tuple(
 DROP_PATH = re.compile("DropPath|StochasticDepth")
 
 
-class RandomLayers:
+class RandomDraws:
     """Replaces the random functions that the layers call. The layers themselves are unchanged."""
 
     def __init__(self, model: keras.Model, seed: int) -> None:
@@ -48,8 +49,8 @@ class RandomLayers:
         layers = [layer for layer in layers if not hasattr(layer, "random_stream")]
         # Streams are named by index, because a layer's name depends on what was built before it.
         self._streams = {id(layer.seed_generator): layer.random_stream for layer in named} | {
-            id(layer.seed_generator): f"layer {place}, seed {getattr(layer, 'seed', None)}"
-            for place, layer in enumerate(layers)
+            id(layer.seed_generator): f"layer {index}, seed {getattr(layer, 'seed', None)}"
+            for index, layer in enumerate(layers)
             if hasattr(layer, "seed_generator")
         }
         self.known_by_call = [
@@ -61,8 +62,11 @@ class RandomLayers:
         # batch size, so there a first axis of known size is not the batch.
         self._batched: dict[str, bool] = {}
 
+    def applied(self, state: PassState) -> AbstractContextManager[None]:
+        return self.drawing_for(state.batch, state.draws) if state.training else nullcontext()
+
     def names_within(self, block: keras.Layer) -> list[str]:
-        """Those of its random layers, as `calls` has them."""
+        """The names under which the draws of the block's random layers are counted."""
         generators = (id(getattr(layer, "seed_generator", None)) for layer in all_layers(block))
         return [self._streams[one] for one in generators if one in self._streams]
 
@@ -138,8 +142,8 @@ class RandomLayers:
         handlers = {"normal": normal, "uniform": uniform, "randint": noise(_whole_numbers)}
         with ExitStack() as stack:
             stack.enter_context(intercepted_random(dropout=dropout, **handlers))
-            for place, layer in enumerate(self.known_by_call):
-                name = f"running layer {place}, seed {_seed_of(layer)}"
+            for index, layer in enumerate(self.known_by_call):
+                name = f"running layer {index}, seed {_seed_of(layer)}"
                 stack.enter_context(swapped(layer, "call", partial(as_running, name, layer.call)))
             yield
 

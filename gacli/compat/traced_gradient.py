@@ -16,10 +16,10 @@ _READS_SHAPE = {"Shape", "ShapeN", "Size", "Rank"}
 _CHEAP = {"Mul", "AddV2", "Sigmoid", "Cast", "Reshape", "Identity", "IdentityN"}
 
 
-class Passes:
+class TracedGradient:
     """`function` maps tensors to one tensor, with no variable, loop or conditional.
 
-    It is traced once. Only the inputs at the places `differentiated` get a gradient.
+    It is traced once. Only the inputs at the indices `differentiated` get a gradient.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class Passes:
         traced: list[Any] = []
 
         def both(*inputs: tf.Tensor) -> None:
-            watched = [inputs[place] for place in differentiated]
+            watched = [inputs[index] for index in differentiated]
             with tf.GradientTape() as tape:
                 tape.watch(watched)
                 output = function(list(inputs))
@@ -53,7 +53,7 @@ class Passes:
         def attach(*_: tf.Tensor) -> tuple[tf.Tensor, Callable]:
             return tf.stop_gradient(output), lambda upstream: self._backward(upstream, *saved)
 
-        differentiated = [inputs[place] for place in self._differentiated]
+        differentiated = [inputs[index] for index in self._differentiated]
         return attach(*differentiated) if differentiated else output
 
 

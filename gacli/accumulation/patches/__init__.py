@@ -1,0 +1,42 @@
+"""Changes to a model's layers that last for one pass, so that the model saves as stock Keras.
+
+`Forward` applies one ordered list of them. The recipe's come first: `RandomDraws`, then those for
+batch norm. The layout's follow: `FlatProducts`, `ThinConvolutions`, `SharedTraces`, `Recompute`.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from gacli.accumulation.micro_batches import MicroBatch
+
+
+class Patch(Protocol):
+    def applied(self, state: "PassState") -> AbstractContextManager[None]:
+        """Change the layers within the block, for the pass that `state` describes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PassState:
+    """What the patches share during one micro-batch's pass through the model."""
+
+    batch: MicroBatch
+    training: bool
+    patches: Sequence[Patch]
+    draws: Counter[str] = field(default_factory=Counter)
+    """How often each random layer has drawn so far."""
+    statistics: dict[int, tf.Tensor] = field(default_factory=dict)
+    """The sums for each ghost layer's moving statistics, by the layer's index."""
+    traces: dict[Hashable, Any] = field(default_factory=dict)
+    """The blocks that `SharedTraces` has traced so far."""
+
+    @contextmanager
+    def patched(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for patch in self.patches:
+                stack.enter_context(patch.applied(self))
+            yield

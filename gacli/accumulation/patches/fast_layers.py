@@ -1,0 +1,179 @@
+"""Faster forms of stock layers, which compute the same results in another order."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import reduce
+from keras.layers import Conv2D, MaxPooling2D
+from gacli.accumulation.patches import PassState
+from gacli.compat.layers import all_layers
+import math
+import re
+import string
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from gacli.compat.variables import swapped
+
+
+# The patches of an image are copied out, which pays while they are no larger than a typical output.
+MOST_PATCH_VALUES = 32
+
+
+class FlatProducts:
+    """Multiplies a batch of sequences by a kernel as one matrix, with a row for each token.
+
+    TensorFlow would broadcast the kernel, make its gradient once for each example, and then add
+    those up. XLA on a CPU is also several times slower at a product that contracts two axes.
+    Attention's two einsums become batched products, which transpose nothing of length × length.
+    """
+
+    @contextmanager
+    def applied(self, state: PassState) -> Iterator[None]:
+        # `Dense` and `EinsumDense`, and so attention and adapters, all end in these two functions.
+        with (
+            swapped(tf, "matmul", partial(_matmul, tf.matmul)),
+            swapped(tf, "einsum", partial(_einsum, tf.einsum)),
+        ):
+            yield
+
+
+@dataclass(frozen=True)
+class ThinConvolutions:
+    """Runs convolutions over few channels, and max pooling, in forms that suit XLA on a CPU.
+
+    TensorFlow's kernels for both are slow there, and XLA's are slower. Written as slices, a matrix
+    product and maxima, they fuse with the bias and the activation.
+    """
+
+    model: keras.Model
+
+    @contextmanager
+    def applied(self, state: PassState) -> Iterator[None]:
+        layers = all_layers(self.model)
+        with ExitStack() as stack:
+            for layer in filter(is_thin, layers):
+                stack.enter_context(swapped(layer, "convolution_op", partial(_convolve, layer)))
+            for layer in filter(_has_tiles, layers):
+                stack.enter_context(swapped(layer, "call", partial(_pool, layer)))
+            yield
+
+
+def _matmul(stock: Callable, a: Any, b: Any, *flags: Any, **options: Any) -> tf.Tensor:
+    keeps_rows = not (flags or options.get("transpose_a") or options.get("adjoint_a"))
+    if not (keeps_rows and _is_dense(a, b) and a.shape.rank > 2 and b.shape.rank == 2):
+        return stock(a, b, *flags, **options)
+    *leading, width = _sizes(a)
+    rows = stock(tf.reshape(a, (-1, width)), b, **options)
+    return tf.reshape(rows, (*leading, rows.shape[1]))
+
+
+def _einsum(stock: Callable, equation: str, *operands: Any, **options: Any) -> tf.Tensor:
+    """Rewrites an equation such as `abc,cde->abde`: a's last axes against b's first."""
+    attention = _ATTENTION.get(_in_first_letters(equation))
+    if attention and all(isinstance(one, tf.Tensor) for one in operands):
+        return attention(*operands)
+    match = re.fullmatch(r"((?:\.\.\.)?\w*)(\w+),\2(\w+)->\1\3", equation)
+    if not (match and _is_dense(*operands)):
+        return stock(equation, *operands, **options)
+    (a, b), summed = operands, len(match[2])
+    letters = "".join(match.groups()).lstrip(".")
+    if len(set(letters)) < len(letters) or a.shape[-summed:] != b.shape[:summed]:
+        return stock(equation, *operands, **options)  # It takes a diagonal, or broadcasts.
+    width = math.prod(b.shape[:summed])
+    rows = tf.matmul(tf.reshape(a, (-1, width)), tf.reshape(b, (width, -1)))
+    return tf.reshape(rows, (*_sizes(a)[:-summed], *b.shape[summed:]))
+
+
+def _attention_scores(queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+    return tf.matmul(_swap_heads(queries), _swap_heads(keys), transpose_b=True)
+
+
+def _attended_values(weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    return _swap_heads(tf.matmul(weights, _swap_heads(values)))
+
+
+def _swap_heads(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.transpose(tensor, (0, 2, 1, 3))
+
+
+_ATTENTION: dict[str, Callable] = {
+    "abcd,aecd->acbe": _attention_scores,
+    "abcd,aecd->aceb": lambda keys, queries: _attention_scores(queries, keys),
+    "abcd,adbe->acbe": _attended_values,
+}
+
+
+def _in_first_letters(equation: str) -> str:
+    """Rename an equation's axes in order of appearance: `ij,jk->ik` becomes `ab,bc->ac`."""
+    letters = dict.fromkeys(filter(str.isalpha, equation))
+    return equation.translate(dict(zip(map(ord, letters), string.ascii_letters, strict=False)))
+
+
+def _is_dense(inputs: Any, kernel: Any) -> bool:
+    return (
+        isinstance(inputs, tf.Tensor)
+        and isinstance(kernel, tf.Tensor | tf.Variable | keras.Variable)
+        and bool(inputs.shape.rank)
+        and bool(kernel.shape.num_elements())
+    )
+
+
+def _sizes(tensor: tf.Tensor) -> list[Any]:
+    """The tensor's sizes, static where they are known, so that a reshape keeps them."""
+    return [tf.shape(tensor)[axis] if n is None else n for axis, n in enumerate(tensor.shape)]
+
+
+def is_thin(layer: keras.Layer) -> bool:
+    """Whether the layer is a plain convolution such as 3 × 3 over a grey or colour image."""
+    return (
+        type(layer) is Conv2D
+        and layer.built
+        and layer.data_format == "channels_last"
+        and (layer.groups, *layer.strides, *layer.dilation_rate) == (1, 1, 1, 1, 1)
+        and math.prod(layer.kernel.shape[:-1]) <= MOST_PATCH_VALUES
+    )
+
+
+def _has_tiles(layer: keras.Layer) -> bool:
+    return (
+        type(layer) is MaxPooling2D
+        and (layer.data_format, layer.padding) == ("channels_last", "valid")
+        and layer.strides == layer.pool_size
+    )
+
+
+def _convolve(layer: Conv2D, images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    if not images.shape[1:].is_fully_defined():
+        return Conv2D.convolution_op(layer, images, kernel)
+    if layer.padding == "same":
+        margins = [((size - 1) // 2, size // 2) for size in layer.kernel_size]
+        images = tf.pad(images, [(0, 0), *margins, (0, 0)])
+    rows, columns = layer.kernel_size
+    height, width = images.shape[1] - rows + 1, images.shape[2] - columns + 1
+    shifted = [
+        images[:, top : top + height, left : left + width]
+        for top in range(rows)
+        for left in range(columns)
+    ]
+    kernel = tf.reshape(kernel, (-1, layer.filters))
+    patches = tf.reshape(tf.concat(shifted, axis=-1), (-1, kernel.shape[0]))
+    return tf.reshape(tf.matmul(patches, kernel), (-1, height, width, layer.filters))
+
+
+def _pool(layer: MaxPooling2D, inputs: tf.Tensor) -> tf.Tensor:
+    if not inputs.shape[1:].is_fully_defined():
+        return MaxPooling2D.call(layer, inputs)
+    rows, columns = layer.pool_size
+    height, width, channels = inputs.shape[1] // rows, inputs.shape[2] // columns, inputs.shape[3]
+
+    def largest(values: tf.Tensor, count: int, stride: int) -> tf.Tensor:
+        # As in the stock layer, the first of equal values gets the whole gradient.
+        return reduce(tf.maximum, tf.unstack(tf.reshape(values, (-1, count, stride)), axis=1))
+
+    across = largest(inputs[:, : height * rows, : width * columns], columns, channels)
+    return tf.reshape(largest(across, rows, width * channels), (-1, height, width, channels))
