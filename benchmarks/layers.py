@@ -13,7 +13,7 @@ from unittest import mock
 import keras
 from keras import layers
 
-from gacli.accumulation.patches.random_draws import RandomLayers
+from gacli.accumulation.patches.random_draws import RandomDraws
 from gacli.assembly.build import assemble
 from gacli.config.batch import plan_batches
 from gacli.config.compose import compose
@@ -31,7 +31,7 @@ def normalised_cnn(input_shape, classes):
 
 def warm(*overrides, stock_dropout=False):
     config = compose([*overrides, "global_batch_size=128", "accum_steps=8", "max_steps=9999"])
-    stock = mock.patch.object(RandomLayers, "drawing_for", lambda *_: contextlib.nullcontext())
+    stock = mock.patch.object(RandomDraws, "drawing_for", lambda *_: contextlib.nullcontext())
     dist = connect(config)
     with stock if stock_dropout else contextlib.nullcontext():
         with dist.strategy.scope():

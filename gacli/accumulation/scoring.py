@@ -1,5 +1,6 @@
 """The loss and metrics of a model that is not training: validation and `gacli evaluate`."""
 
+from dataclasses import replace
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -34,13 +35,16 @@ class Scorer:
     splitter: Splitter
     metrics: Sequence[keras.Metric]
     prepare: Callable[[MicroBatch, bool], MicroBatch]
-    """As for `Step`."""
+    """Makes a stored micro-batch into what the model and the loss get."""
     keeps_outputs: bool = False
 
     @property
     def by_batch(self) -> bool:
         """Whether each call must get one global batch, whose rows the replicas then gather."""
         return self.keeps_outputs or self.forward.losses.couples_examples
+
+    def without_xla(self) -> "Scorer":
+        return replace(self, splitter=replace(self.splitter, jit=False, pad=False))
 
     def __call__(self, share: Share) -> Scored:
         """Run on each replica. It also updates the metrics."""

@@ -21,9 +21,8 @@ class Position:
     skipped_steps: int = 0
     epoch_loss_sum: float = 0.0
     epoch_examples: int = 0
-    scored_step: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
-    """The latest value of each."""
+    """The latest value of each metric."""
     best_score: float | None = None
     best_step: int | None = None
     score_to_beat: float | None = None
@@ -36,9 +35,11 @@ class Position:
     """Why the run ended before its last step."""
     split_invariant: bool = True
     loss_scope: str = "example"
-    """As resolved. A checkpoint without it comes from a step that knew no other."""
-    hashes_image_layers: bool = False
-    """False in a run that began when Keras's random image layers and drop-path drew alone."""
+    """The resolved `task.loss_scope`."""
+    predates_exact_layers: bool = False
+    """Set by the migration of a checkpoint whose image layers and losses followed the split."""
+    initial_metrics: dict[str, float] = field(default_factory=dict)
+    """A pretrained model's validation before the first step."""
     data: dict[str, str | None] = field(default_factory=dict)
     """Each split's fingerprint."""
     blueprint: dict[str, Any] = field(default_factory=dict)
@@ -46,7 +47,7 @@ class Position:
     callbacks: list[dict[str, Any]] = field(default_factory=list)
     """The state of the user's callbacks."""
     recipe: dict[str, Any] = field(default_factory=dict)
-    """By dotted key. Early checkpoints lack this field and the ones below."""
+    """The recipe's values by dotted key."""
     code: dict[str, str] = field(default_factory=dict)
     """A hash of each of the user's own modules."""
     records: int | None = None
@@ -59,7 +60,7 @@ class Position:
 
     @property
     def noise_scale(self) -> float | None:
-        """In examples. None until the gradient's signal stands out from its noise."""
+        """The scale in examples, or None until the gradient stands out from its noise."""
         return max(self.noise_variance, 0) / self.noise_signal if self.noise_signal > 0 else None
 
     def to_array(self) -> np.ndarray:
@@ -67,7 +68,11 @@ class Position:
 
     @classmethod
     def from_array(cls, array: np.ndarray) -> Self:
-        return cls(**json.loads(array.tobytes()))
+        fields = json.loads(array.tobytes())
+        if "predates_exact_layers" not in fields:
+            fields["predates_exact_layers"] = not fields.pop("hashes_image_layers", False)
+        fields.pop("scored_step", None)
+        return cls(**fields)
 
     def advance(self, report: StepReport, examples: int) -> dict[str, Any]:
         """Count a step of `examples`, and return its record for the log."""

@@ -1,5 +1,8 @@
-"""Patches to `Model.fit`, so that it runs the trainer's own steps."""
+"""Makes Keras's `fit` run a loop that is written elsewhere, with the user's callbacks."""
 
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+from keras.callbacks import Callback, LambdaCallback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -10,6 +13,72 @@ from keras.src.backend.tensorflow import trainer
 from keras.src.utils import python_utils
 
 from gacli.compat.variables import swapped
+
+
+class Hook(NamedTuple):
+    """A point in a loop at which `fit` is to call the callbacks."""
+
+    name: Literal["train_begin", "epoch_begin", "batch_begin", "batch_end", "epoch_end"]
+    batches: range = range(0)
+    """The steps that follow `batch_begin`, numbered within their epoch."""
+    logs: Mapping[str, float] = {}
+
+
+def fit_loop(
+    model: keras.Model,
+    loop: Iterator[Hook],
+    callbacks: Sequence[Callback],
+    *,
+    epochs: range,
+    steps_per_epoch: int,
+    before_train_end: Callable[[], None],
+) -> None:
+    """Run the model's `fit`, and resume `loop` each time that the callbacks have had its hook.
+
+    `before_train_end` is called before each callback's `on_train_end`.
+    """
+    pending: Hook | None = next(loop)
+
+    def resume(after: str) -> None:
+        nonlocal pending
+        if pending and pending.name == after:
+            pending = next(loop, None)
+
+    def calls() -> Iterator[tuple[int, int, None]]:
+        while pending and pending.name == "batch_begin":
+            yield pending.batches[0], pending.batches[-1], None
+
+    def logs() -> dict[str, float]:
+        return dict(pending.logs) if pending else {}
+
+    def train_function(_: None) -> dict[str, float]:
+        resume("batch_begin")
+        return logs()
+
+    first = LambdaCallback(on_epoch_end=lambda _, shown: shown.update(logs()))
+    ending = LambdaCallback(on_train_end=lambda _: before_train_end())
+
+    class Last(Callback):
+        def on_train_begin(self, logs: Any = None) -> None:
+            resume("train_begin")
+
+        def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+            resume("epoch_begin")
+
+        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+            resume("batch_end")
+
+        def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+            resume("epoch_end")
+
+    fit_calls(
+        model,
+        Calls(calls, steps_per_epoch),
+        train_function,
+        initial_epoch=epochs.start,
+        epochs=epochs.stop,
+        callbacks=[first, *(each for one in callbacks for each in (ending, one)), Last()],
+    )
 
 
 @dataclass

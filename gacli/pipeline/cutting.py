@@ -87,7 +87,7 @@ class Cutter:
         return [one for step in _sampled(order) for one in self.shares(order, step)[0].shapes]
 
     def compile_cost(self, order: ExampleOrder) -> float:
-        """Of one shape, in tokens: the part of it that falls on the sampled steps."""
+        """The cost of compiling one shape, in tokens, scaled to the sampled steps."""
         steps = order.total_steps or order.steps_per_epoch
         return COMPILE_COST * self.overhead * len(_sampled(order)) / steps
 

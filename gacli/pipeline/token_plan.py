@@ -14,11 +14,19 @@ from gacli.messages import counted
 from gacli.pipeline.cutting import OVERHEAD_TOKENS, Cutter, Shape
 from gacli.pipeline.example_order import ExampleOrder
 from gacli.strategies.context import DistributedContext
-from gacli.training.timers import TokenCount
+from typing import NamedTuple
 
 # Untrimmed, XLA compiles whole steps at one shape, which is worth about this share of the work.
 LEAST_SAVING_UNDER_XLA = 0.1
 TWO_PASSES = 4 / 3
+
+
+class TokenCount(NamedTuple):
+    real: int = 0
+    padded: int = 0
+    """All the tokens that the model ran on."""
+    shapes: frozenset[Shape] = frozenset()
+    """The shapes of the trimmed micro-batches."""
 
 
 def with_example_tokens(plan: BatchPlan, data: Data) -> BatchPlan:
@@ -61,7 +69,6 @@ class TokenPlan:
         assert data.train.padding
         self._data, self._padding, self._order, self._jit = data, data.train.padding, order, jit
         self._accelerator = dist.accelerator
-        self._compiled: set[Shape] = set()
         plan = order.plan
         if trimming and trimming.sorts and plan.micro_batch_size == plan.share_size:
             whole = replace(trimming, sorts=False, texts=1)
@@ -105,7 +112,7 @@ class TokenPlan:
         return length * texts * self._order.plan.group_size
 
     def describe(self) -> str:
-        """For the start-up line, in place of the plan's own words."""
+        """The start-up line's batch arithmetic, with the trimming."""
         plan, cutter = self._order.plan, self.cutter
         if cutter is None:
             return plan.describe()
@@ -123,7 +130,7 @@ class TokenPlan:
         )
 
     def count(self, steps: range) -> TokenCount:
-        """Over all replicas. Call it once for each step that has run."""
+        """Count the tokens of these steps, over all replicas."""
         order, padding = self._order, self._padding
         indices = [order.at(step, np.arange(order.examples_in(step))) for step in steps]
         lengths = padding.lengths[np.concatenate(indices)]
@@ -131,9 +138,7 @@ class TokenPlan:
             return TokenCount(int(lengths.sum()), lengths.size * padding.length)
         shares = (share for step in steps for share in self.cutter.shares(order, step))
         shapes = [shape for share in shares for shape in share.shapes]
-        is_new = self._jit and not self._compiled.issuperset(shapes)
-        self._compiled.update(shapes if is_new else ())
-        return TokenCount(int(lengths.sum()), self.cutter.tokens(shapes), is_new)
+        return TokenCount(int(lengths.sum()), self.cutter.tokens(shapes), frozenset(shapes))
 
     def _cutter(self, trimming: Trimming) -> Cutter:
         cutter = make_cutter(trimming, self._padding, self._accelerator)

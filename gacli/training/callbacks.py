@@ -1,5 +1,6 @@
 """The user's Keras callbacks: making and checking them, and their state for checkpoints."""
 
+from gacli.accumulation.update import Update
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,7 +20,6 @@ from gacli.errors import UserError
 from gacli.messages import did_you_mean
 from gacli.models.instantiate import instantiate
 from gacli.training.checkpoints import Arrays
-from gacli.training.engine import Engine
 
 RUN_DIR = "{run_dir}"
 SET_THE_RATE = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
@@ -132,13 +132,13 @@ class UserCallbacks:
                 callback.append = True
 
     @contextmanager
-    def saving_plain_model(self, plain: keras.Model, engine: Engine) -> Iterator[None]:
+    def saving_plain_model(self, compiled: keras.Model, plain: keras.Model, update: Update) -> Iterator[None]:
         """Make callbacks save the unwrapped model, and keep the weights that validation scores."""
         with ExitStack() as stack:
-            stack.enter_context(saved_as(engine.compiled_model, plain, engine.averaged_weights))
+            stack.enter_context(saved_as(compiled, plain, update.averaged_weights))
             for one in self.all:
                 if getattr(one, "restore_best_weights", False):
-                    hook = engine.averaged_weights()(one.on_epoch_end)
+                    hook = update.averaged_weights()(one.on_epoch_end)
                     stack.enter_context(swapped(one, "on_epoch_end", hook))
             yield
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 from gacli.messages import counted
 from gacli.runs.files import replacing, strict_json, writing
 from gacli.runs.folder import RunFolder
-from gacli.training.checkpoints import as_os_error
+from gacli.compat.saving import as_os_error
 
 
 class MetricsLog:

@@ -1,5 +1,8 @@
 """What the trainer tells the user before the first step and after the last."""
 
+from collections.abc import Mapping
+from gacli.assembly.build import Parts
+from gacli.layout.plan import Layout
 import math
 from collections.abc import Sequence
 
@@ -18,16 +21,21 @@ INPUT_WAIT_LIMIT = 0.2
 
 
 def opening(
-    config: Config, plan: BatchPlan, data: Data, layout_warnings: Sequence[str]
+    config: Config, data: Data, layout: Layout, rate: str | None, drift: Sequence[str]
 ) -> list[Notice]:
-    texts = [*data.notices, plan.caveat()]
-    if data.train.size < plan.global_batch_size:
+    """`rate` is the sentence about the learning rate, and `drift` the layout's warnings."""
+    texts, batch = [*data.notices, *layout.notices, rate], layout.batches.global_batch_size
+    if data.train.size < batch:
         texts.append(
             f"The training data has only {counted(data.train.size, 'example')}, fewer than "
-            f"global_batch_size={plan.global_batch_size}, so each epoch is one short step."
+            f"global_batch_size={batch}, so each epoch is one short step."
         )
-    warnings = [*data.warnings, *layout_warnings, *unused_key_warnings(config)]
+    warnings = [*data.warnings, *drift, *unused_key_warnings(config)]
     return [Notice(text) for text in texts if text] + [Notice(text, True) for text in warnings]
+
+
+def figures(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {metrics[name]:.4g}" for name in overall(metrics))
 
 
 def closing(position: Position, timers: Timers) -> list[Notice]:
@@ -51,3 +59,23 @@ def closing(position: Position, timers: Timers) -> list[Notice]:
         text = f"The last value of {', '.join(names)} is not finite; result.json has null for it."
         notices.append(Notice(text, warning=True))
     return notices
+
+
+def noise_verdict(config: Config, position: Position) -> str:
+    """Say what the gradient noise scale means for the size of the batch."""
+    scale, batch = position.noise_scale, config.global_batch_size
+    if not position.noise_variance:
+        return "The gradient noise scale is unknown: no step had two micro-batches that differed."
+    if scale is None:
+        return (
+            "The gradient noise scale is too large for this run to measure, so "
+            f"global_batch_size={batch} is not larger than it needs to be."
+        )
+    about = counted(max(int(float(f"{scale:.2g}")), 1), "example")
+    opening = f"The gradient noise scale is about {about}, so global_batch_size={batch} is"
+    if batch and batch > scale:
+        return (
+            f"{opening} larger than it needs to be: a smaller batch would learn as much from "
+            "fewer examples, in more steps."
+        )
+    return f"{opening} not larger than it needs to be."

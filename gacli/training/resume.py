@@ -1,5 +1,15 @@
 """Finds where a run starts, and checks that its checkpoint fits the run as it is now."""
 
+from typing import NamedTuple
+from gacli.layout.plan import Layout
+import hashlib
+import site
+import sys
+import sysconfig
+from contextlib import suppress
+from pathlib import Path
+
+import gacli
 import json
 import math
 from dataclasses import dataclass
@@ -19,11 +29,9 @@ from gacli.runs.integrity import find_damage
 from gacli.strategies.context import DistributedContext
 from gacli.training.checkpoints import Arrays, Checkpoints, broadcast_checkpoint
 from gacli.training.consistency import data_fingerprints
-from gacli.training.user_code import edited_code_warnings, user_code_digests
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(NamedTuple):
     position: Position
     checkpoint: Arrays | None
     """None when the run starts from its first step."""
@@ -31,19 +39,20 @@ class Start:
 
 
 def find_start(
-    folder: RunFolder, config: Config, parts: Parts, total_steps: int, dist: DistributedContext
+    folder: RunFolder, config: Config, parts: Parts, layout: Layout
 ) -> Start:
-    """All workers must call it. Only the chief's folder is read."""
+    """Read and check the chief's newest checkpoint. All workers must call it."""
+    dist, total_steps = layout.dist, layout.total_steps
     notices: list[Notice] = []
     checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
     newest = checkpoints.read_newest(notices.append) if dist.is_chief else None
     checkpoint = broadcast_checkpoint(dist, newest)
     data, layers = data_fingerprints(parts.data), blueprint(config.model, parts.model)
-    code = user_code_digests()
+    code = _user_code_digests()
     position = Position(data=data, records=0)
     if checkpoint:
         position = Position.from_array(checkpoint["position"])
-        _check_same_recipe(position, config, folder, dist)
+        _check_same_recipe(position, config, folder)
         _check_same_data(position.data, data)
         check_same_model(position.blueprint, layers, parts.model)
         _check_same_start(position.start, parts.start)
@@ -52,7 +61,7 @@ def find_start(
                 f"The run has done {position.step:,} steps, and now has only {total_steps:,}. "
                 "Raise epochs or max_steps."
             )
-        warnings = edited_code_warnings(position.code, code)
+        warnings = _edited_code_warnings(position.code, code)
         if dist.is_chief:
             warnings += _lost_files(folder, position, skipped_damage=bool(notices))
         notices.append(Notice(f"Resuming from step {position.step:,}."))
@@ -62,16 +71,28 @@ def find_start(
     return Start(position, checkpoint, notices)
 
 
-def _check_same_recipe(
-    position: Position, config: Config, folder: RunFolder, dist: DistributedContext
-) -> None:
-    """The launcher compares the command with config.yaml. This compares that with the run."""
-    if position.recipe:
-        lines = recipe_changes(position.recipe, config)
-    else:
-        own = _changes_seen_in_logs(folder, position, config) if dist.is_chief else []
-        lines = dist.all_gather(own)[0]
-    if lines:
+def drift_warnings(position: Position, layout: Layout, allow_drift: bool) -> list[str]:
+    """Refuse a split that would change the weights, or else record and describe its drift."""
+    # A run that has drifted already has nothing left to protect, and must be able to go on.
+    is_accepted = allow_drift or not position.split_invariant
+    warnings = layout.drift.check_split(is_accepted) if layout.is_split else []
+    forward = layout.traced.forward
+    if position.predates_exact_layers and (
+        forward.random.known_by_call or forward.losses.couples_examples
+    ):
+        warnings.append(
+            f"Up to step {position.step:,}, this run's random image layers and its loss followed "
+            "the micro-batch. From here on they follow the whole batch."
+        )
+    position.predates_exact_layers = False
+    position.split_invariant &= not warnings
+    position.loss_scope = layout.traced.loss_scope.scope
+    return warnings
+
+
+def _check_same_recipe(position: Position, config: Config, folder: RunFolder) -> None:
+    """Compare the config with the checkpoint. The launcher has compared it with config.yaml."""
+    if position.recipe and (lines := recipe_changes(position.recipe, config)):
         raise UserError(
             "config.yaml no longer has the recipe that the checkpoint was trained with:\n  "
             + "\n  ".join(lines)
@@ -100,33 +121,6 @@ def _is_same(old: Any, new: Any) -> bool:
 def _change(key: str, saved: dict[str, Any], now: dict[str, Any]) -> str:
     old, new = (json.dumps(each[key]) if key in each else "not set" for each in (saved, now))
     return f"{key}: {old} in the run, {new} now"
-
-
-def _changes_seen_in_logs(folder: RunFolder, position: Position, config: Config) -> list[str]:
-    """For a checkpoint that holds no recipe: what result.json and metrics.jsonl show of it."""
-    result, now = folder.read_result(), recipe(config)
-    keys = ("global_batch_size", "precision")
-    lines = [_change(key, result, now) for key in keys if result.get(key, now[key]) != now[key]]
-    # Callbacks and factories may set other rates, and a skipped step delays the schedule.
-    if config.callbacks or position.skipped_steps:
-        return lines
-    if not isinstance(config.optimizer, KerasOptimizer):
-        return lines
-    # After its peak, a falling rate depends on the run's length, which a resume may change.
-    warmup = config.schedule.warmup_steps
-    last = position.step if config.schedule.name == "constant" else min(position.step, warmup + 1)
-    for record in folder.read_metrics():
-        step, rate = record["step"], record.get("learning_rate")
-        if step > last or not isinstance(rate, float):
-            continue
-        expected = config.optimizer.learning_rate * (min(1, (step - 1) / warmup) if warmup else 1)
-        if not math.isclose(rate, expected, rel_tol=1e-5):
-            return [
-                *lines,
-                f"optimizer.learning_rate or schedule: step {step:,} ran at a rate of {rate:.6g}, "
-                f"and would now run at {expected:.6g}",
-            ]
-    return lines
 
 
 def _check_same_data(saved: dict[str, str | None], now: dict[str, str | None]) -> None:
@@ -160,3 +154,29 @@ def _lost_files(folder: RunFolder, position: Position, skipped_damage: bool) -> 
             "validation writes it again."
         )
     return warnings
+
+
+def _user_code_digests() -> dict[str, str]:
+    """Hash each imported module that is no part of gacli, Python or an installed package."""
+    folders = [*map(sysconfig.get_path, ("stdlib", "scripts")), *gacli.__path__]
+    folders += [*site.getsitepackages(), site.getusersitepackages()]
+    installed = tuple(f"{folder}/" for folder in folders)
+    digests = {}
+    for name, module in list(sys.modules.items()):
+        # Asking a lazy module for the attribute would import it.
+        file = getattr(module, "__dict__", {}).get("__file__")
+        is_gaclis = name.startswith(("__main__", "__mp_main__", "hydra_plugins.gacli"))
+        if isinstance(file, str) and not file.startswith(installed) and not is_gaclis:
+            with suppress(OSError):
+                digests[name] = hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
+    return digests
+
+
+def _edited_code_warnings(saved: dict[str, str], now: dict[str, str]) -> list[str]:
+    edited = sorted(name for name in saved.keys() & now.keys() if saved[name] != now[name])
+    if not edited:
+        return []
+    return [
+        f"Your code changed since the checkpoint, in {', '.join(edited)}. The run goes on with the "
+        "new code, so its weights may differ from those of a run that used either version alone."
+    ]

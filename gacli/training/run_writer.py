@@ -14,7 +14,6 @@ from gacli.assembly.adapter_file import save_adapters, with_adapters_from
 from gacli.assembly.build import Parts
 from gacli.assembly.loss_weights import save_loss_weights
 from gacli.assembly.position import Position
-from gacli.assembly.variables import RunVariables
 from gacli.compat.compiled import uncompiled
 from gacli.config.batch import BatchPlan
 from gacli.config.saved import write_config
@@ -23,28 +22,28 @@ from gacli.runs.files import replacing, write_files, writing
 from gacli.runs.folder import RunFolder, adapters_beside
 from gacli.runs.integrity import find_damage
 from gacli.runs.model_summary import ModelSummary
+from gacli.scoring.mistakes import score_mistakes
 from gacli.strategies.context import DistributedContext
-from gacli.training.checkpoints import Arrays, Checkpoints
-from gacli.training.memory import allocated
+from gacli.training.checkpoints import Arrays, Checkpoints, RunVariables
+from gacli.layout.memory import allocated
+from gacli.layout.plan import Layout
 from gacli.training.metrics_log import MetricsLog
 
 
 class RunWriter:
-    """On every worker but the chief, its methods write nothing."""
+    """Writes the chief's folder. On the other workers, its methods write nothing."""
 
     def __init__(
         self,
         folder: RunFolder,
         config: Config,
         dist: DistributedContext,
-        plan: BatchPlan,
         parts: Parts,
         position: Position,
     ) -> None:
-        self._folder, self._config, self._dist, self._plan = folder, config, dist, plan
+        self._folder, self._config, self._dist = folder, config, dist
         self._model, self._lora, self._position = parts.saved_model, parts.lora, position
         self._loss_variables = loss_variables(parts.loss, parts.model)
-        self._examples = parts.data.train.size
         self.warning: str | None = None
         if not self._dist.is_chief:
             return
@@ -87,7 +86,7 @@ class RunWriter:
             self.merge_best()
 
     def save_best(self) -> None:
-        """With LoRA, only the adapters. Writing the whole model each time would be slow."""
+        """Write best.keras or, with LoRA, only the adapters, since the whole model is slow to write."""
         if not self._dist.is_chief:
             return
         path = self._folder.best_model
@@ -122,10 +121,10 @@ class RunWriter:
             with writing(self._folder.path), replacing(self._folder.overlays) as scratch:
                 scratch.write_bytes(overlays.png)
 
-    def write_result(self, status: str, **fields: Any) -> None:
+    def write_result(self, status: str, layout: Layout, **fields: Any) -> None:
         if not self._dist.is_chief:
             return
-        config, dist, plan, position = self._config, self._dist, self._plan, self._position
+        config, dist, position = self._config, self._dist, self._position
         with writing(self._folder.path):
             self._folder.update_result(
                 status=status,
@@ -137,19 +136,16 @@ class RunWriter:
                 metrics=position.metrics,
                 best_step=position.best_step,
                 best_score=position.best_score,
-                global_batch_size=plan.global_batch_size,
-                accum_steps=plan.accum_steps,
-                micro_batch_size=min(plan.micro_batch_size, self._examples),
-                replicas=plan.replicas,
-                workers=dist.workers,
-                devices=list(dist.devices),
+                **layout.record(),
                 accumulation=config.accumulation.name,
                 precision=config.precision,
+                learning_rate=getattr(config.optimizer, "learning_rate", None),
                 loss_scope=position.loss_scope,
                 split_invariant=position.split_invariant,
                 peak_memory_bytes=allocated(dist, "peak") or None,
                 **({"starting_weights": position.start} if position.start else {}),
                 **({"gradient_noise_scale": position.noise_scale} if config.noise_scale else {}),
+                **({"initial_metrics": position.initial_metrics} if position.initial_metrics else {}),
                 **fields,
                 versions={
                     "gacli": gacli.__version__,

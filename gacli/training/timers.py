@@ -1,5 +1,9 @@
-"""The run's clock: throughput, the length of a call, and when a checkpoint is due."""
+"""Times a run: its throughput, the length of a call, its checkpoints, and the profiler's trace."""
 
+from pathlib import Path
+import tensorflow as tf
+from gacli.errors import UserError
+from gacli.pipeline.token_plan import TokenCount
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,14 +12,6 @@ from typing import Any, NamedTuple
 # Long enough to hide Python's cost per call, and short enough for a stop to feel immediate.
 _SECONDS_PER_CALL = 0.25
 _CHECKPOINT_SHARE = 0.01
-
-
-class TokenCount(NamedTuple):
-    real: int = 0
-    padded: int = 0
-    """All that the model ran on."""
-    has_new_shape: bool = False
-    """Whether XLA had to compile."""
 
 
 class Timers:
@@ -39,11 +35,12 @@ class Timers:
         seconds: float,
         input_seconds: float,
         tokens: TokenCount | None = None,
+        compiles: bool = False,
     ) -> None:
-        """Count a call, with all that happened since the last one. The first call compiles."""
+        """Count a call, with all that happened since the last one. The first always `compiles`."""
         now, tokens = self._clock(), tokens or TokenCount()
         self._padded_tokens += tokens.padded
-        if self._compile_seconds is None or tokens.has_new_shape:
+        if self._compile_seconds is None or compiles:
             self._compile_seconds = (self._compile_seconds or 0) + seconds
             self._first_examples += examples
             self._first_tokens += tokens.real
@@ -88,7 +85,7 @@ class Timers:
         return self._input_seconds / self.training_seconds if self.training_seconds else None
 
     def figures(self) -> dict[str, Any]:
-        """For `result.json`. A process that ran no step leaves the earlier figures as they are."""
+        """The figures for `result.json`. A process that ran no step has none."""
         if self._compile_seconds is None:
             return {}
         of_text = {}
@@ -104,3 +101,37 @@ class Timers:
             "checkpoint_seconds": self._checkpoint_seconds,
             "input_wait_share": self.input_wait_share,
         }
+
+
+class Profiler:
+    """Takes a TensorFlow profiler trace over `profile.steps`."""
+
+    def __init__(
+        self, steps: tuple[int, int] | None, total_steps: int, folder: Path | None
+    ) -> None:
+        """A worker without a folder traces nothing, but ends its calls at the same steps."""
+        if steps and steps[1] > total_steps:
+            raise UserError(
+                f"profile.steps={list(steps)} ends after the run, which has {total_steps} steps. "
+                "Choose earlier steps."
+            )
+        self._traced = range(steps[0] - 1, steps[1]) if steps else range(0)
+        self._folder = folder
+        self._running = False
+
+    def boundaries_after(self, done: int) -> list[int]:
+        """The steps still ahead at which a call must end."""
+        return [edge for edge in (self._traced.start, self._traced.stop) if edge > done]
+
+    def update(self, done: int) -> None:
+        """Start or stop, now that this many steps are done."""
+        if done not in self._traced:
+            self.stop()
+        elif self._folder and not self._running:
+            tf.profiler.experimental.start(str(self._folder))
+            self._running = True
+
+    def stop(self) -> None:
+        if self._running:
+            self._running = False
+            tf.profiler.experimental.stop()

@@ -24,7 +24,7 @@ from gacli.runs.events import Event, Notice, Started
 from gacli.runs.folder import RunFolder
 from gacli.verify.drift import LIMIT, Drift, Recording, gradient_drift, weight_drift
 
-# The accum_steps to check when the user's layout is itself the unsplit reference.
+# The accum_steps to check against when the user's own layout is not split.
 DEFAULT_SPLIT = 4
 PROBE_MODULE = "gacli.verify.probe"
 WITHOUT_SAVINGS = {
@@ -61,6 +61,7 @@ def verify(config: Config, report: Callable[[str], None], stop: Stop) -> bool:
     if config.callbacks:
         report("The callbacks are left out, so that they overwrite none of a real run's files.")
     changes = {"precision": "float32", "tf32": False, "profile": ProfileConfig(), "resume": "never"}
+    changes["allow_drift"] = True  # The drift is what is to be measured.
     with tempfile.TemporaryDirectory(prefix="gacli-verify-") as scratch:
         return _Verifier(Path(scratch), report, stop).verify(config.model_copy(update=changes))
 
@@ -105,25 +106,22 @@ class _Verifier:
             f"No layer's forward pass mixes examples. Look at '{drift.worst(1)[0][0]}', which "
             "drifts most, and at any custom gradient, state or randomness in the model or the data."
         )
-        if own.savings:
-            unknown += f" Also try without each of {', '.join(own.savings)}, as the reference ran."
+        if tried := [*own.savings, *["fast_layers"] * own.config.fast_layers]:
+            unknown += f" Also try without each of {', '.join(tried)}, as the reference ran."
         self.report(f"FAIL: the weights depend on the layout. {culprit or unknown}")
         return False
 
     def _two_layouts(self, config: Config) -> tuple[_Run, _Run]:
         own = self._run(config)
         if not (own.plan.is_split or own.savings):
-            whole = own
-            if whole.plan.finer() is None:
+            if own.plan.finer() is None:
                 raise UserError(
-                    f"A batch of {whole.plan.global_batch_size} cannot be split, so there is "
+                    f"A batch of {own.plan.global_batch_size} cannot be split, so there is "
                     "nothing to compare. Raise global_batch_size."
                 )
-            split = min(DEFAULT_SPLIT, whole.plan.groups_per_share)
-            self.report(
-                f"This layout is the reference, so it is checked against accum_steps={split}."
-            )
-            return self._run(_on_one_device(whole.config, split)), whole
+            split = min(DEFAULT_SPLIT, own.plan.groups_per_share)
+            self.report(f"This layout is not split, so it is checked against accum_steps={split}.")
+            return own, self._run(_on_one_device(own.config, split))
         with suppress(OutOfMemory):
             return own, self._run(_on_one_device(own.config, 1))
         one = BatchPlan(
@@ -218,6 +216,7 @@ def _on_one_device(config: Config, accum_steps: int) -> Config:
         "accumulation": AccumulationConfig(name="none" if accum_steps == 1 else "model"),
         "accum_steps": accum_steps,
         "jit": False,
+        "fast_layers": False,
         "noise_scale": False,
     }
     return config.model_copy(update=changes | WITHOUT_SAVINGS)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from gacli.accumulation.objective import loss_variables
 from gacli.compat.layers import all_layers
 from gacli.models.lora import Adapter, changing_weights
-from gacli.training.fit_adapter import Interrupted
+from gacli.training.trainer import Interrupted
 
 SKETCH_SIZE = 4096
 

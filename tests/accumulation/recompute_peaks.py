@@ -1,12 +1,13 @@
 """Prints a pass's peak memory, with recomputation ÷ without. It needs the BFC allocator."""
 
+from gacli.accumulation.patches.recompute import Recompute
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
 
 from gacli.accumulation.micro_batches import MicroBatch
-from gacli.training.recomputation import required_blocks
+from gacli.layout.traced import required_blocks
 from tests.accumulation.test_recompute import traced
 
 
@@ -27,7 +28,7 @@ def peak(forward, data, jit):
 def ratio(model, data, jit):
     forward, trace = traced(model, data := tuple(map(tf.constant, data)))
     whole = peak(forward, data, jit)
-    forward.recomputed = required_blocks(model, trace)
+    forward = forward.with_layout(Recompute(model, required_blocks(model, trace)))
     return peak(forward, data, jit) / whole
 
 

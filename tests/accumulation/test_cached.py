@@ -3,6 +3,7 @@
 23 examples and then 5 divide by nothing, and the second step leaves some replicas empty.
 """
 
+from gacli.accumulation.methods import method_for
 import functools
 from dataclasses import dataclass
 
@@ -135,6 +136,8 @@ def train(case, replicas=1, accum_steps=1, jit=False):
         optimizer.build(forward.weights)
         step = Step(
             forward=forward,
+            method=method_for(forward),
+            statistics=Accumulator([]),
             update=Update(forward.weights, optimizer),
             trace=trace_model(forward, data),
             splitter=Splitter(

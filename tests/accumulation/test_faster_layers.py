@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from gacli.training.compilation import faster_layers
+from gacli.accumulation.patches.fast_layers import FlatProducts, ThinConvolutions
 
 SLOW = {"BatchMatMulV2", "BatchMatMulV3", "Einsum", "Conv2D", "MaxPool"}
 TEXT, IMAGE = (None, 4), (7, 8, 2)
@@ -64,7 +64,7 @@ def compare_with_stock(model):
         return [y, *tape.gradient(y, [x, *model.weights], tf.constant(upstream))]
 
     spec = tf.TensorSpec((None, *shape))
-    with faster_layers(model, on_cpu_xla=True):
+    with FlatProducts().applied(None), ThinConvolutions(model).applied(None):
         traced = tf.function(results, autograph=False).get_concrete_function(spec)
     assert traced.structured_outputs[0].shape == model.output_shape
     for found, expected in zip(traced(x), results(x), strict=True):

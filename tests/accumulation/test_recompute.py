@@ -1,5 +1,6 @@
 """Recomputed blocks give the gradients, draws and statistics of a pass that keeps everything."""
 
+from gacli.accumulation.patches.recompute import Recompute
 import os
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from gacli.errors import UserError
 from gacli.models.build import build_model
 from gacli.models.lora import add_adapters
 from gacli.models.spec import Problem
-from gacli.training.recomputation import required_blocks
+from gacli.layout.traced import required_blocks
 from tests.harness import CONF, LIMIT, Recipe, cross_entropy, drift, mlp, tokens, vectors
 
 
@@ -59,9 +60,10 @@ def check(model, data, blocks, batch_norm="ghost", jit=False):
     data = tf.nest.map_structure(tf.constant, data)
     forward, trace = traced(model, data, batch_norm)
     expected, products = one_pass(forward, data)
-    forward.recomputed = required_blocks(model, trace)
+    recomputed = required_blocks(model, trace)
+    forward = forward.with_layout(Recompute(model, recomputed))
     found, more_products = one_pass(forward, data, jit)
-    assert len(forward.recomputed) == blocks and more_products > products
+    assert len(recomputed) == blocks and more_products > products
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
 
 

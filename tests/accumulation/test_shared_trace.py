@@ -1,5 +1,7 @@
 """A decoder's blocks share one trace, and compute what they do when each is run by itself."""
 
+from gacli.accumulation.patches.shared_traces import SharedTraces
+from gacli.accumulation.patches.recompute import Recompute
 import keras
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from gacli.models.causal.bfloat16 import widen_on_use
 from gacli.models.causal.network import build_decoder
 from gacli.models.causal.settings import read_settings
 from gacli.models.lora import add_adapters
-from gacli.training.recomputation import required_blocks
+from gacli.layout.traced import required_blocks
 from tests.accumulation.test_recompute import traced
 from tests.harness import tokens
 
@@ -59,7 +61,8 @@ def test_each_block_keeps_its_own_weights_and_draws(
         return tf.concat([tf.reshape(g, [-1]) for g in tape.gradient(loss, forward.weights)], 0)
 
     expected = gradients(*data)  # Eager blocks are called as they are.
-    forward.recomputed = required_blocks(model, trace) if recompute else ()
+    recomputed = Recompute(twice, required_blocks(model, trace) if recompute else ())
+    forward = forward.with_layout(SharedTraces(twice, forward.random), recomputed)
     function = tf.function(
         gradients, autograph=False, jit_compile=in_bfloat16
     ).get_concrete_function(*data)

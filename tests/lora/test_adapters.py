@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from gacli.accumulation.patches.random_draws import RandomLayers
+from gacli.accumulation.patches.random_draws import RandomDraws
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.config.compose import compose
 from gacli.config.keys import unused_key_warnings
@@ -99,7 +99,7 @@ def test_dropout_reaches_only_the_adapters_input_and_only_in_training():
 def test_adapter_dropout_leaves_the_draws_of_other_layers_as_they_were():
     def outputs(model):
         batch = MicroBatch(None, None, None, tf.constant(3, tf.int64), tf.range(5))
-        with RandomLayers(model, 0).drawing_for(batch, Counter()):
+        with RandomDraws(model, 0).drawing_for(batch, Counter()):
             return model(np.ones((5, 6), "float32"), training=True).numpy()
 
     model = mlp(layers.Dropout(0.5), layers.Dense(8), layers.Dropout(0.5))

@@ -1,5 +1,6 @@
 """`accum_steps=auto`: its estimate, what it turns on, and its proof of the plan."""
 
+from gacli.accumulation.patches.recompute import Recompute
 from pathlib import Path
 
 import keras
@@ -30,14 +31,14 @@ TEXT += ["dataset.shuffle=false", "dataset.validation_fraction=0", "accum_steps=
 @pytest.fixture(autouse=True)
 def empty_allocator(monkeypatch):
     """With oneDNN, the CPU's allocator would count the tensors of this process's other tests."""
-    monkeypatch.setattr("gacli.training.auto_accumulation.allocated", lambda dist: 0)
+    monkeypatch.setattr("gacli.layout.memory.allocated", lambda dist: 0)
 
 
 def floats_per_example(model, recompute=False):
     model.compile(loss=keras.losses.MeanSquaredError())
     give_loss_all_outputs(model)
     forward = Forward(model, model, seed=0)
-    forward.recomputed = find_blocks(model) if recompute else ()
+    forward = forward.with_layout(Recompute(model, find_blocks(model) if recompute else ()))
     return activation_bytes(forward, (tf.TensorSpec([5, 1]), tf.TensorSpec([5, 1]))) / (5 * 4)
 
 

@@ -14,8 +14,9 @@ from gacli.assembly.position import Position
 from gacli.errors import Diverged, UserError
 from gacli.runs.folder import RunFolder
 from gacli.strategies.context import DistributedContext
-from gacli.training import compilation, notices
-from gacli.training.auto_settings import resolve_auto_settings
+from gacli.layout import xla
+from gacli.training import notices
+from gacli.assembly.settings import resolve_auto_settings
 from gacli.training.timers import Timers
 from tests.harness import (
     LIMIT,
@@ -207,7 +208,7 @@ def test_jit_auto_follows_the_model(tmp_path):
 def test_jit_auto_leaves_large_thin_convolutions_to_onednn(
     tmp_path, monkeypatch, onednn, accum_steps, jit
 ):
-    monkeypatch.setattr(compilation, "uses_onednn", lambda: onednn)
+    monkeypatch.setattr(xla, "uses_onednn", lambda: onednn)
     # The convolution's output is 1 MB for each example.
     layers = keras.layers
     model = mlp(

@@ -6,6 +6,7 @@
 4. Run every micro-batch again with a tape, and backpropagate its part of that gradient.
 """
 
+from gacli.accumulation.patches.recompute import Recompute
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -64,7 +65,7 @@ def cached(step: Step, share: Share) -> LocalSums:
         total = step.forward.losses.total
         return step.backpropagate(share, lambda terms, batch: total(summary_of(terms, batch)))
     # A block is recomputed in the graph of its first call, and not across a conditional.
-    if step.forward.recomputed:
+    if any(isinstance(patch, Recompute) for patch in step.forward.patches):
         return _two_passes(step, share)
     # XLA cannot hand the activations of a loop, such as an RNN's, from one program to another.
     if step.splitter.jit and step.trace.op_types & {"While", "StatelessWhile"}:

@@ -19,7 +19,7 @@ from gacli.strategies.context import DistributedContext
 
 
 def can_shard(dist: DistributedContext) -> bool:
-    """A TPU runs one program on all its cores, so they cannot each update other weights."""
+    """Whether replicas can each update other weights. A TPU's cores all run one program."""
     return dist.replicas > 1 and dist.accelerator != "tpu"
 
 
@@ -29,15 +29,10 @@ def sharded(
     dist: DistributedContext,
     notify: Callable[[str], None],
 ) -> Update:
-    """`build`'s update, with state that is only ever allocated on its owner.
+    """Make `build`'s update, with state that is only ever allocated on its owner.
 
     `build` builds the optimizer. Call this in the strategy's scope.
     """
-    if dist.accelerator == "tpu":
-        raise UserError("strategy.shard_optimizer=true does not work on a TPU. Remove it.")
-    if not can_shard(dist):
-        notify("strategy.shard_optimizer=true does nothing with one replica.")
-        return build()
     unallocated = Unallocated()
     with unallocated.collecting():
         update = build()
@@ -51,7 +46,7 @@ def sharded(
         if (average := moving_average_of(optimizer, weight)) is not None:
             (shared if keeps_whole_ema else private)[index].append(average)
     # An optimizer without state still has its work to divide.
-    sizes = [_bytes(state) or _bytes([one]) for one, state in zip(weights, private, strict=True)]
+    sizes = [size_in_bytes(state) or size_in_bytes([one]) for one, state in zip(weights, private, strict=True)]
     owners = {
         id(variable): owner
         for owner, *groups in zip(deal(sizes, dist.replicas), shared, private, strict=True)
@@ -118,14 +113,14 @@ def _finalize_on_owners(shards: Shards, strategy: tf.distribute.Strategy) -> Non
 
 def _describe(shards: Shards, replicas: int) -> str:
     largest = max(
-        _bytes(one for one in shards.state if shards.owners[id(one)] == replica)
+        size_in_bytes(one for one in shards.state if shards.owners[id(one)] == replica)
         for replica in range(replicas)
     )
     part, whole = (
-        ByteSize(size).human_readable(decimal=True) for size in (largest, _bytes(shards.state))
+        ByteSize(size).human_readable(decimal=True) for size in (largest, size_in_bytes(shards.state))
     )
     return f"The optimizer is sharded: no replica keeps more than {part} of its {whole} of state."
 
 
-def _bytes(variables: Iterable[keras.Variable]) -> int:
+def size_in_bytes(variables: Iterable[keras.Variable]) -> int:
     return sum(math.prod(one.shape) * tf.as_dtype(one.dtype).size for one in variables)

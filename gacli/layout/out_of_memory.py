@@ -1,5 +1,7 @@
-"""A run's memory: measuring it, and what to try when it runs out."""
+"""Recognises a lack of memory, and says which layout to try."""
 
+from gacli.layout.memory import allocated
+from gacli.layout.plan import Layout
 import errno
 import math
 import re
@@ -17,7 +19,7 @@ from gacli.errors import OutOfMemory
 from gacli.messages import counted
 from gacli.runs.events import Channel
 from gacli.strategies.context import DistributedContext
-from gacli.training.checkpoints import as_os_error
+from gacli.compat.saving import as_os_error
 
 # A full GPU also shows as a NotFoundError when no convolution algorithm gets its workspace, and as
 # an InternalError from XLA's autotuner or from a copy to the device.
@@ -28,33 +30,19 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 
-def allocated(dist: DistributedContext, when: Literal["current", "peak"] = "current") -> int:
-    """The bytes on the first device, or 0 if unknown: on a CPU without oneDNN or a limit."""
-    try:
-        return tf.config.experimental.get_memory_info(f"{dist.accelerator.upper()}:0")[when]
-    except ValueError:
-        return 0
-
-
 class StepMemory:
     """The error for a step that does not fit, and whether a segmentation fault would mean it."""
 
-    def __init__(
-        self,
-        config: Config,
-        plan: BatchPlan,
-        parts: Parts,
-        bytes_per_example: int,
-        dist: DistributedContext,
-        next_plan: AutoPlan | None,
-    ) -> None:
-        examples = max(split.size for split in (parts.data.train, parts.data.validation) if split)
+    def __init__(self, config: Config, assembly: Parts, layout: Layout) -> None:
+        plan, data = layout.batches, assembly.data
+        bytes_per_example = layout.traced.trace.bytes_per_example
+        examples = max(split.size for split in (data.train, data.validation) if split)
         self.error = step_too_large(config, plan, bytes_per_example, examples)
-        self.error.next_plan = next_plan
-        self._dist = dist
+        self.error.next_plan = layout.auto.next_plan if layout.auto else None
+        self._dist = dist = layout.dist
         self._limit = config.memory_limit if dist.accelerator == "cpu" else None
         activations = min(plan.micro_batch_size, examples) * bytes_per_example
-        weights = sum(4 * math.prod(weight.shape) for weight in parts.model.trainable_weights)
+        weights = sum(4 * math.prod(weight.shape) for weight in assembly.model.trainable_weights)
         # Four times over allows for gradients, kernels' workspace and fragmentation.
         self._most_needed = 4 * len(dist.devices) * (activations + weights)
 

@@ -1,5 +1,6 @@
-"""Fills in the recipe's values that depend on the hardware."""
+"""The recipe's settings that depend on the hardware, and those that hold for a whole process."""
 
+import keras
 import tensorflow as tf
 
 from gacli.config.batch import plan_batches
@@ -16,6 +17,14 @@ def resolve_auto_settings(config: Config, dist: DistributedContext) -> Config:
     chiefs = dist.all_gather(own)[0]
     changes = {key: chiefs[key] for key in own if getattr(config, key) in (None, "auto")}
     return config.model_copy(update=changes)
+
+
+def apply_process_settings(config: Config) -> None:
+    keras.utils.set_random_seed(config.seed)
+    keras.config.set_dtype_policy(config.precision)
+    tf.config.experimental.enable_tensor_float_32_execution(config.tf32)
+    if config.deterministic:
+        tf.config.experimental.enable_op_determinism()
 
 
 def _best_precision(dist: DistributedContext) -> Precision:

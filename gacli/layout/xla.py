@@ -1,5 +1,7 @@
 """Whether XLA compiles the step, and how much of it. Fixed rules, so that runs repeat."""
 
+from gacli.accumulation.patches.fast_layers import is_thin
+from gacli.accumulation.patches.shared_traces import shared_blocks
 import math
 import re
 from collections.abc import Iterator
@@ -8,9 +10,6 @@ from contextlib import contextmanager
 import keras
 import tensorflow as tf
 
-from gacli.accumulation.blocks.shared_trace import shared_blocks
-from gacli.accumulation.layers.flat_products import flat_products
-from gacli.accumulation.layers.thin_convolutions import fusable_convolutions, is_thin
 from gacli.accumulation.trace import ModelTrace
 from gacli.assembly.build import Parts
 from gacli.compat.layers import all_layers
@@ -27,7 +26,7 @@ _SLOW_ON_CPU = re.compile("^Conv[23]D|DepthwiseConv")
 _MOST_REWRITTEN_BYTES = 24 * 10**6
 # From here on matrix products take nearly all the time, and XLA's are no faster on a CPU.
 _LARGE_WEIGHTS = 5 * 10**6
-# The length of the average token's text from which attention does, with the same result.
+# Attention likewise takes over once the average token is in a text of this many.
 _LONG_TEXT = 160
 _NOT_COMPILABLE = re.compile("PyFunc|String|LookupTable|^Decode|^Print|^Sparse(?!Softmax|ToDense)")
 
@@ -45,9 +44,9 @@ def choose_xla(
     is_wasted = is_open and trimmed and _gains_little(model, trimmed)
     if is_wasted or not _wants_xla(config, accelerator, model, trace, micro_batch_size):
         return False, None
-    if obstacle := _xla_obstacle(model, trace):
-        refuse_if_xla_is_required(config, obstacle)
-    return obstacle is None, obstacle
+    if reason := _refused_by_xla(model, trace):
+        refuse_if_xla_is_required(config.jit is True, reason)
+    return reason is None, reason
 
 
 def is_xla_refusal(error: tf.errors.OpError) -> bool:
@@ -56,12 +55,12 @@ def is_xla_refusal(error: tf.errors.OpError) -> bool:
     return any("xla" in line.lower() for line in lines)
 
 
-def refuse_if_xla_is_required(config: Config, obstacle: str) -> None:
-    if config.jit is True:
-        raise UserError(f"XLA cannot compile {obstacle}. Set jit=false or jit=auto.")
+def refuse_if_xla_is_required(is_required: bool, refused: str) -> None:
+    if is_required:
+        raise UserError(f"XLA cannot compile {refused}. Set jit=false or jit=auto.")
 
 
-def _xla_obstacle(model: keras.Model, trace: ModelTrace) -> str | None:
+def _refused_by_xla(model: keras.Model, trace: ModelTrace) -> str | None:
     if refused := sorted(filter(_NOT_COMPILABLE.search, trace.op_types)):
         return f"the operation {refused[0]}"
     layers = (layer for layer in all_layers(model) if not layer.supports_jit)
@@ -69,7 +68,7 @@ def _xla_obstacle(model: keras.Model, trace: ModelTrace) -> str | None:
 
 
 def _gains_little(model: keras.Model, padding: Padding) -> bool:
-    """Less than it loses by compiling several lengths, and by rounding texts up to them."""
+    """Whether XLA would be slower on trimmed texts, since the model is large or they are long."""
     kernels = (weight for weight in model.weights if weight.name != "embeddings")
     lengths = padding.lengths.astype(float)
     is_long = (lengths**2).sum() > _LONG_TEXT * lengths.sum()
@@ -83,37 +82,24 @@ def _wants_xla(
         return config.jit
     if accelerator == "cpu":
         # XLA compiles each block of a pretrained decoder anew, which takes minutes for each shape.
-        return not (shared_blocks(model) or _has_slow_convolutions(model, trace, micro_batch_size))
+        is_slow = _has_slow_convolutions(model, trace, micro_batch_size, config.fast_layers)
+        return not (shared_blocks(model) or is_slow)
     # On a GPU, XLA has no repeatable form of some operations, an embedding's gradient among them.
     return accelerator == "tpu" or not config.deterministic
 
 
-def _has_slow_convolutions(model: keras.Model, trace: ModelTrace, micro_batch_size: int) -> bool:
+def _has_slow_convolutions(model: keras.Model, trace: ModelTrace, micro_batch_size: int, rewrites: bool) -> bool:
     plain = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.Conv2D)]
     is_large = micro_batch_size * trace.bytes_per_example > _MOST_REWRITTEN_BYTES
     is_faster = plain and all(map(is_thin, plain)) and not (is_large and uses_onednn())
-    rewritten = {"Conv2D"} if is_faster else set()
+    rewritten = {"Conv2D"} if rewrites and is_faster else set()
     return any(map(_SLOW_ON_CPU.search, set(trace.op_types) - rewritten))
 
 
-@contextmanager
-def faster_layers(model: keras.Model, on_cpu_xla: bool) -> Iterator[None]:
-    with flat_products(), fusable_convolutions(all_layers(model) if on_cpu_xla else []):
-        yield
-
-
-def ignores_padding(parts: Parts, trace: ModelTrace) -> bool:
-    """Whether padded rows are sure to reach no loss, metric or statistic."""
-
-    def made_by(thing: object, *packages: str) -> bool:
-        return type(thing).__module__.partition(".")[0] in packages
-
-    return (
-        not (trace.stateful_layers or trace.random_layers or trace.adds_losses)
-        and parts.ignores_padding
-        and all(
-            made_by(layer, "keras", "keras_hub") and not isinstance(layer, keras.layers.Lambda)
-            for layer in all_layers(parts.model)
-            if not isinstance(layer, Adapter | Rewards)
-        )
+def ignores_padded_rows(model: keras.Model, trace: ModelTrace) -> bool:
+    """Whether rows that only fill a micro-batch are sure to reach no draw, loss or statistic."""
+    return not (trace.stateful_layers or trace.random_layers or trace.adds_losses) and all(
+        type(layer).__module__.partition(".")[0] in ("keras", "keras_hub", "gacli")
+        and not isinstance(layer, keras.layers.Lambda)
+        for layer in all_layers(model)
     )

@@ -1,5 +1,11 @@
-"""Follows the chosen metric, for `best.keras` and early stopping."""
+"""The metrics that a run reports, and the one that it follows for `best.keras` and early stopping."""
 
+from gacli.accumulation.scoring import Scorer
+from gacli.assembly.build import Parts
+from gacli.config.batch import BatchPlan
+from gacli.scoring.evaluation import Evaluator, fresh_metrics
+from gacli.strategies.context import DistributedContext
+from gacli.tasks.metrics import metric_results
 import math
 from collections.abc import Collection, Mapping
 
@@ -8,6 +14,13 @@ from gacli.config.metric_direction import direction_of
 from gacli.config.schema.root import ValidationConfig
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
+
+
+def metric_names(assembly: Parts) -> list[str]:
+    """All that the run reports, in training and in validation."""
+    names = ["loss", *metric_results(assembly.metrics)]
+    validated = [*names, *assembly.whole_set_metrics] if assembly.data.validation else []
+    return names + [f"val_{name}" for name in validated]
 
 
 class EarlyStopping:
@@ -45,6 +58,17 @@ class EarlyStopping:
         if is_best := self._beats(score, position.best_score):
             position.best_score, position.best_step = score, position.step
         return is_best
+
+    def worse_than_at_start(self, position: Position) -> str | None:
+        """A warning, if no validation has matched the pretrained model's own score."""
+        name, best = self._config.metric, position.best_score
+        start = position.initial_metrics.get(name)
+        if start is None or best is None or not self._beats(start, best):
+            return None
+        return (
+            f"Training made the model worse: {name} was {start:.4g} before the first step, and "
+            f"{best:.4g} at best after it. Lower optimizer.learning_rate, or keep the model as it was."
+        )
 
     def _beats(self, score: float, other: float | None, by: float = 0) -> bool:
         return math.isfinite(score) and (other is None or self._sign * (score - other) > by)

@@ -1,5 +1,8 @@
 """`accum_steps=auto`: estimates a run's memory for the planner, and words what that chose."""
 
+from gacli.layout.sharding import can_shard, size_in_bytes
+from gacli.layout.traced import TracedModel
+from gacli.accumulation.patches.recompute import Recompute
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -23,9 +26,6 @@ from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
 from gacli.data.base import Data
 from gacli.strategies.context import DistributedContext
-from gacli.training.memory import allocated
-from gacli.training.recomputation import recomputable
-from gacli.training.sharding import can_shard
 
 # The rest is for the estimate's error, kernels' workspace and fragmentation.
 PLANNED_SHARE = 0.85
@@ -48,12 +48,10 @@ class AutoAccumulation:
     config: Config
     dist: DistributedContext
     data: Data
-    forward: Forward
-    trace: ModelTrace
-    spec: tuple
-    """Of a micro-batch as the model gets it, with all its padding."""
+    traced: TracedModel
     trimming: Trimming | None
-    logits_chunk: tuple[int, int] | None
+    is_exact: bool
+    """Whether a split leaves the weights as they are."""
 
     def choose(self, batches: BatchPlan, given: AutoPlan | None) -> AutoChoice:
         """`given` comes from an earlier attempt or run. All workers must call it."""
@@ -64,7 +62,7 @@ class AutoAccumulation:
             batches=batches,
             examples=max(split.size for split in (self.data.train, self.data.validation) if split),
             longest=self._longest if self.trimming and self.trimming.sorts else None,
-            recompute=_allowed(config.recompute, bool(self._blocks)),
+            recompute=_allowed(config.recompute, bool(self.traced.recomputable)),
             shard=_allowed(config.strategy.shard_optimizer, shards),
         )
         # Only a worker that ran out of memory, or the chief on a resume, has been given a plan.
@@ -77,18 +75,15 @@ class AutoAccumulation:
             needed = estimate.total(planner.size(plan), *plan.savings)
             forecast = f" A step should take about {_size(needed)} of {_size(memory)}."
         helps = ["trimmed texts"] * bool(self.trimming)
-        helps += [f"logits in chunks of {self.logits_chunk[0]:,}"] if self.logits_chunk else []
+        if chunk := self.traced.logits_chunk:
+            helps.append(f"logits in chunks of {chunk[0]:,}")
         notice = f"accum_steps=auto chose {plan.describe()}"
         notice += f", with {' and '.join(helps)}" if helps else ""
         return AutoChoice(plan, planner.after(plan), f"{notice}.{forecast}")
 
     @cached_property
-    def _blocks(self) -> list[Block]:
-        return recomputable(self.forward.model, self.trace)
-
-    @cached_property
     def _length(self) -> int:
-        """Of the longest text, as it will run."""
+        """The length of the longest text, as it will run."""
         paddings = [split.padding for split in self.data.splits if split.padding]
         return max(int(one.lengths.max()) if self.trimming else one.length for one in paddings)
 
@@ -99,21 +94,23 @@ class AutoAccumulation:
         return self._length * self.data.train.padding.lengths.shape[1]
 
     def _estimate(self) -> MemoryEstimate:
-        forward, rows = self.forward, self.config.examples_per_group
+        forward, rows = self.traced.forward, self.config.examples_per_group
         spec = tf.nest.map_structure(
-            lambda s: tf.TensorSpec([rows, *s.shape[1:]], s.dtype), self.spec
+            lambda s: tf.TensorSpec([rows, *s.shape[1:]], s.dtype), self.traced.spec
         )
         lengths = (self.trimming.full_length, self._length) if self.trimming else None
 
         @cache  # Each takes a trace, and most runs need only one.
         def example(recompute: bool) -> int:
-            with swapped(forward, "recomputed", self._blocks if recompute else ()):
-                return activation_bytes(forward, spec, lengths) // rows
+            traced = self.traced
+            recomputed = [Recompute(forward.model, traced.recomputable)] if recompute else []
+            patched = forward.with_layout(*traced.shared_traces, *recomputed)
+            return activation_bytes(patched, spec, lengths) // rows
 
-        trained, copies = _bytes(forward.weights), self._state_copies()
-        largest = max(_bytes([weight]) for weight in forward.weights)
-        resident = max(_bytes(forward.variables), allocated(self.dist) // self._sharers)
-        logits = BYTES_PER_LOGIT * math.prod(self.logits_chunk or [0])
+        trained, copies = size_in_bytes(forward.weights), self._state_copies()
+        largest = max(size_in_bytes([weight]) for weight in forward.weights)
+        resident = max(size_in_bytes(forward.variables), allocated(self.dist) // self._sharers)
+        logits = BYTES_PER_LOGIT * math.prod(self.traced.logits_chunk or [0])
         return MemoryEstimate(
             fixed=resident + 2 * trained + logits,  # A micro-batch's gradient, and the step's sum.
             optimizer=copies * trained,
@@ -122,14 +119,14 @@ class AutoAccumulation:
         )
 
     def _state_copies(self) -> int:
-        """The optimizer is not built yet, so any but SGD is taken to keep as much as Adam."""
+        """How many numbers the optimizer keeps for each weight. Any but SGD counts as Adam."""
         optimizer = self.config.optimizer
         keys = optimizer.arguments
         moments = bool(keys.get("momentum")) if optimizer.target.endswith(".SGD") else 2
         return moments + bool(keys.get("use_ema"))
 
     def _memory(self) -> int:
-        """What one replica may use."""
+        """The bytes that one replica may use."""
         config, dist = self.config, self.dist
         if config.memory_limit:
             return config.memory_limit // self._sharers
@@ -142,18 +139,20 @@ class AutoAccumulation:
 
     @property
     def _sharers(self) -> int:
-        """Logical CPU devices draw on one allocator."""
+        """How many replicas draw on one allocator, as logical CPU devices do."""
         return len(self.dist.devices) if self.dist.accelerator == "cpu" else 1
 
     def _enough(self, estimate: MemoryEstimate) -> int | None:
-        """None where a split would cost a second pass, change the weights, or overrule the user."""
-        config, trace = self.config, self.trace
+        """The examples beyond which a micro-batch is no faster.
+
+        It is None where a split would cost a second pass, change the weights, or overrule the user.
+        """
+        config = self.config
         if (
             self.dist.accelerator != "cpu"
             or self.data.train.padding is None
-            or self.forward.losses.couples_examples
-            or trace.stateful_layers
-            or trace.random_layers
+            or self.traced.forward.losses.couples_examples
+            or not self.is_exact
             or config.micro_batch_size
             or config.micro_batch_tokens
         ):
@@ -162,14 +161,18 @@ class AutoAccumulation:
         return max(round(ENOUGH_TOKENS / self._longest), by_bytes, 1)
 
 
+def allocated(dist: DistributedContext, when: Literal["current", "peak"] = "current") -> int:
+    """The bytes on the first device, or 0 if unknown: on a CPU without oneDNN or a limit."""
+    try:
+        return tf.config.experimental.get_memory_info(f"{dist.accelerator.upper()}:0")[when]
+    except ValueError:
+        return 0
+
+
 def _allowed(key: bool | Literal["auto"], is_possible: bool) -> list[bool]:
     if key == "auto":
         return [False, True] if is_possible else [False]
     return [key]
-
-
-def _bytes(variables: Iterable[keras.Variable]) -> int:
-    return sum(math.prod(one.shape) * tf.as_dtype(one.dtype).size for one in variables)
 
 
 def _size(count: int) -> str:
