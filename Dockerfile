@@ -30,7 +30,7 @@ COPY . .
 # The folders are open to all, as /tmp is, so that any `--user` can write to them.
 RUN /opt/venv/bin/pip install --no-cache-dir --compile --no-deps . \
     && useradd --uid 1000 --home-dir /tmp gacli \
-    && install -d -m 1777 /outputs /tensorflow_datasets /work
+    && install -d -m 1777 /outputs /state /tensorflow_datasets /work
 
 # In the GPU image, a forgotten `--gpus all` is an error and not a run that takes a week.
 ENV GACLI_REQUIRE_GPU=$GPU NVIDIA_DRIVER_CAPABILITIES=compute,utility
@@ -39,7 +39,7 @@ ENV PATH=$PATH:/usr/local/nvidia/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 # HOME and USER are set because a `--user` may have no entry in /etc/passwd.
 ENV GACLI_OUTPUTS=/outputs TFDS_DATA_DIR=/tensorflow_datasets HOME=/tmp USER=gacli \
-    PYTHONUNBUFFERED=1
+    XDG_STATE_HOME=/state PYTHONUNBUFFERED=1
 USER 1000:1000
 WORKDIR /work
 ENTRYPOINT ["gacli"]

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
+from gacli.data.targets import ClassLabels
+
 SHAPE = (127_551, 784)
 
 
@@ -40,7 +42,7 @@ def measure(path: Path) -> None:
             time.sleep(0.002)
 
     threading.Thread(target=watch, daemon=True).start()
-    split = load(config, task="classification", seed=0).train
+    split = load(config, task=ClassLabels("classification"), seed=0).train
     order = np.random.default_rng(0).permutation(split.size)
     for _ in tf.data.Dataset.from_tensor_slices(order).batch(2560).map(split.fetch):
         pass

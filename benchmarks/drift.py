@@ -22,6 +22,7 @@ from keras import layers
 import gacli.data
 from gacli.assembly.build import assemble
 from gacli.config.compose import compose
+from gacli.data.targets import ClassLabels
 from gacli.launch.job import Job, run_job
 from gacli.runs.folder import RunFolder
 from tests.harness import Recipe, configure, cross_entropy, drift, strategy_of, tokens
@@ -292,7 +293,7 @@ def main():
     [cpu] = tf.config.list_physical_devices("CPU")
     tf.config.set_visible_devices([], "GPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    data = gacli.data.load(compose([]).dataset, task="classification", seed=0)
+    data = gacli.data.load(compose([]).dataset, task=ClassLabels("classification"), seed=0)
     images, labels, _ = data.train.fetch(tf.range(BATCH * STEPS, dtype=tf.int64))
     images, labels = data.to_model_input(images).numpy(), labels.numpy()
 

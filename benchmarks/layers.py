@@ -15,10 +15,13 @@ from keras import layers
 
 from gacli.accumulation.patches.random_draws import RandomDraws
 from gacli.assembly.build import assemble
+from gacli.assembly.optimizer import resolve_learning_rate
 from gacli.config.batch import plan_batches
 from gacli.config.compose import compose
+from gacli.layout.plan import plan_layout
 from gacli.strategies import connect
-from gacli.training.engine import Engine
+from gacli.training.build_step import build_step, compile_for_fit
+from gacli.training.runner import StepRunner
 
 ROUNDS, STEPS = 11, 5
 
@@ -35,15 +38,19 @@ def warm(*overrides, stock_dropout=False):
     dist = connect(config)
     with stock if stock_dropout else contextlib.nullcontext():
         with dist.strategy.scope():
-            plan = plan_batches(config, dist.replicas)
-            engine = Engine(config, dist, plan, assemble(config), notify=print)
-        engine.loop.run(range(STEPS))
-    return engine
+            batches, assembly = plan_batches(config, dist.replicas), assemble(config)
+            config, _ = resolve_learning_rate(config, assembly)
+            compiled = compile_for_fit(config, assembly, batches)
+            layout = plan_layout(config, assembly, compiled, batches, dist)
+            step, pipeline, _ = build_step(config, assembly, layout, print)
+        runner = StepRunner(layout, step, pipeline, assembly.data.train, print)
+        runner.run(range(STEPS))
+    return runner
 
 
-def seconds(engine):
+def seconds(runner):
     start = time.perf_counter()
-    engine.loop.run(range(STEPS))
+    runner.run(range(STEPS))
     return time.perf_counter() - start
 
 

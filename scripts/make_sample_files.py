@@ -18,10 +18,11 @@ from PIL import Image
 
 import gacli.data
 from gacli.config.compose import compose
+from gacli.data.targets import ClassLabels
 
 
 def write_images(folder: Path, per_class: dict[str, int]) -> None:
-    data = gacli.data.load(compose([]).dataset, task="classification", seed=0)
+    data = gacli.data.load(compose([]).dataset, task=ClassLabels("classification"), seed=0)
     names = [re.sub(r"\W+", "_", name) for name in data.info.class_names]
     for part, split in (("train", data.train), ("validation", data.validation)):
         # The set is stored round-robin by class, so every prefix is balanced.

@@ -1,6 +1,7 @@
 """Runs gacli's real trainer in this process, and plain Keras beside it."""
 
 import functools
+import json
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from gacli.config.schema import Config
 from gacli.runs.events import Notice
 from gacli.runs.folder import RunFolder
 from gacli.strategies.context import DistributedContext
+from gacli.training.checkpoints import Checkpoints
 from gacli.training.trainer import Trainer
 
 LIMIT = 1e-4
@@ -152,6 +154,18 @@ def plain_keras(model, optimizer, loss, data, batch_size, steps, **compile_optio
         losses.append(model.train_on_batch(*batch, return_dict=True)["loss"])
     optimizer.finalize_variable_values(model.trainable_weights)
     return model.get_weights(), losses
+
+
+def as_first_release(folder):
+    """Rewrite the newest checkpoint with only the fields that the first release had."""
+    checkpoints = Checkpoints(folder.checkpoints, keep=3)
+    arrays = checkpoints.read_newest(print)
+    later = ("format_version", "recipe", "code", "records", "loss_scope", "initial_metrics")
+    later += ("predates_exact_layers",)
+    fields = json.loads(arrays["position"].tobytes())
+    old = {key: value for key, value in fields.items() if key not in later}
+    arrays["position"] = np.frombuffer(json.dumps(old).encode(), np.uint8)
+    checkpoints.write(old["step"], arrays)
 
 
 def untimed(records):

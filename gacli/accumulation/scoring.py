@@ -1,9 +1,8 @@
 """The loss and metrics of a model that is not training: validation and `gacli evaluate`."""
 
-from dataclasses import replace
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import keras

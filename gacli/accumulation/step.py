@@ -1,9 +1,9 @@
 """The training step. Start reading here."""
 
-from typing import NamedTuple, Protocol
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import keras
 import tensorflow as tf

@@ -1,9 +1,8 @@
 """The end of a step: from the summed gradient to new weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 

@@ -9,7 +9,9 @@ import keras
 import numpy as np
 
 from gacli.accumulation.update import StepOutcome, StepReport
+from gacli.config.schema import Config
 from gacli.errors import Diverged
+from gacli.runs.migrations import FORMAT_VERSION, migrate_position
 
 
 @dataclass
@@ -50,7 +52,7 @@ class Position:
     """The recipe's values by dotted key."""
     code: dict[str, str] = field(default_factory=dict)
     """A hash of each of the user's own modules."""
-    records: int | None = None
+    records: int = 0
     """How many records metrics.jsonl has up to this step."""
     start: dict[str, str] = field(default_factory=dict)
     """Digests of the starting weights, if the run depends on them throughout."""
@@ -64,15 +66,12 @@ class Position:
         return max(self.noise_variance, 0) / self.noise_signal if self.noise_signal > 0 else None
 
     def to_array(self) -> np.ndarray:
-        return np.frombuffer(json.dumps(asdict(self)).encode(), np.uint8)
+        fields = asdict(self) | {"format_version": FORMAT_VERSION}
+        return np.frombuffer(json.dumps(fields).encode(), np.uint8)
 
     @classmethod
-    def from_array(cls, array: np.ndarray) -> Self:
-        fields = json.loads(array.tobytes())
-        if "predates_exact_layers" not in fields:
-            fields["predates_exact_layers"] = not fields.pop("hashes_image_layers", False)
-        fields.pop("scored_step", None)
-        return cls(**fields)
+    def from_array(cls, array: np.ndarray, config: Config) -> Self:
+        return cls(**migrate_position(json.loads(array.tobytes()), config))
 
     def advance(self, report: StepReport, examples: int) -> dict[str, Any]:
         """Count a step of `examples`, and return its record for the log."""

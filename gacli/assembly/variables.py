@@ -1,15 +1,10 @@
 """Snapshots and digests of variables."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import keras
-import numpy as np
 import tensorflow as tf
-
-from gacli.accumulation.update import Update
-from gacli.errors import UserError
-from gacli.strategies.context import DistributedContext
 
 
 def snapshot(

@@ -1,14 +1,12 @@
 """Makes Keras's `fit` run a loop that is written elsewhere, with the user's callbacks."""
 
-from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
-from keras.callbacks import Callback, LambdaCallback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import keras
+from keras.callbacks import Callback, LambdaCallback
 from keras.src.backend.tensorflow import trainer
 from keras.src.utils import python_utils
 

@@ -2,9 +2,9 @@
 
 import errno
 import os
-import tensorflow as tf
 from contextlib import AbstractContextManager
 
+import tensorflow as tf
 from keras.src.saving import saving_lib
 
 from gacli.compat.variables import swapped

@@ -11,10 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gacli.accumulation.micro_batches import Splitter
 from gacli.accumulation.objective import loss_variables
-from gacli.accumulation.scoring import Scorer
-from gacli.accumulation.trace import trace_model
 from gacli.assembly.build import (
     BASE_MODEL,
     Parts,
@@ -27,11 +24,10 @@ from gacli.assembly.loss_weights import load_loss_weights
 from gacli.assembly.variables import weights_digest
 from gacli.config.batch import BatchPlan, ceil_div
 from gacli.config.schema import Config
-from gacli.data.base import Data
 from gacli.errors import UserError
 from gacli.inference.load import open_trained, with_kept_preset
 from gacli.inference.own_data import load_checked
-from gacli.pipeline.blocks import batch_spec
+from gacli.layout.plan import make_scorer
 from gacli.runs.evaluation import ClassFigures, Evaluation
 from gacli.runs.folder import RunFolder
 from gacli.scoring.baseline import score_baseline
@@ -41,8 +37,6 @@ from gacli.strategies.context import DistributedContext
 from gacli.tasks import make_task
 from gacli.tasks.base import Output, Report, TrainedModel
 from gacli.tasks.objective import OfOutput
-from gacli.training.engine import make_forward, model_spec
-from gacli.training.trimming.choice import choose_trimming
 
 
 def evaluate(given: Config, model_path: Path, on_test: bool = False) -> Evaluation:
@@ -82,7 +76,8 @@ def _score(
     plan = BatchPlan(global_batch_size=batch, replicas=1, accum_steps=accum_steps)
     dist = _one_device()
     metrics = [*parts.metrics, *counters]
-    scorer = make_scorer(config, parts.model, parts.loss, metrics, data, plan, dist.accelerator)
+    was_trimmed = bool(RunFolder(model_path.parent).read_result().get("trim_padding"))
+    scorer = make_scorer(config, parts, metrics, plan, dist.accelerator, was_trimmed)
     with closing(Evaluator(parts, scorer, plan, dist)) as evaluator:
         load_start = partial(_starting_model, config, trained, RunFolder(model_path.parent))
         evaluator.prepare_task(lambda _: None, load_start, [split])
@@ -137,29 +132,4 @@ def _one_device() -> DistributedContext:
         strategy=tf.distribute.get_strategy(),
         accelerator="gpu" if tf.config.get_visible_devices("GPU") else "cpu",
         devices=(),
-    )
-
-
-def make_scorer(
-    config: Config,
-    model: keras.Model,
-    loss: keras.Loss,
-    metrics: Sequence[keras.Metric],
-    data: Data,
-    plan: BatchPlan,
-    accelerator: str,
-) -> Scorer:
-    spec = model_spec(batch_spec(data.train, plan.micro_batch_size), data.to_model_input)
-    model.compile(optimizer=None, loss=loss)
-    forward, scope = make_forward(config, model, model, data)
-    trace = trace_model(forward, spec)
-    trimming, _ = choose_trimming(config, data, forward, metrics, accelerator, bool(scope.fault))
-    return Scorer(
-        forward=forward,
-        trace=trace,
-        splitter=Splitter(
-            micro_batch_size=plan.micro_batch_size, share_size=plan.share_size, trimming=trimming
-        ),
-        metrics=metrics,
-        prepare=lambda batch, training: batch._replace(x=data.to_model_input(batch.x)),
     )

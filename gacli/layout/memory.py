@@ -1,30 +1,24 @@
 """`accum_steps=auto`: estimates a run's memory for the planner, and words what that chose."""
 
-from gacli.layout.sharding import can_shard, size_in_bytes
-from gacli.layout.traced import TracedModel
-from gacli.accumulation.patches.recompute import Recompute
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Literal
 
-import keras
 import tensorflow as tf
 from pydantic import ByteSize
 
 from gacli.accumulation.activations import activation_bytes
-from gacli.accumulation.blocks import Block
-from gacli.accumulation.forward import Forward
-from gacli.accumulation.trace import ModelTrace
+from gacli.accumulation.patches.recompute import Recompute
 from gacli.accumulation.trimming import Trimming
 from gacli.cluster.capacity import host_memory
 from gacli.compat import cuda
-from gacli.compat.variables import swapped
 from gacli.config.auto_plan import AutoPlan, MemoryEstimate, Planner, leanest
 from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
 from gacli.data.base import Data
+from gacli.layout.sharding import can_shard, size_in_bytes
+from gacli.layout.traced import TracedModel
 from gacli.strategies.context import DistributedContext
 
 # The rest is for the estimate's error, kernels' workspace and fragmentation.

@@ -1,25 +1,22 @@
 """Recognises a lack of memory, and says which layout to try."""
 
-from gacli.layout.memory import allocated
-from gacli.layout.plan import Layout
 import errno
 import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
 
 import tensorflow as tf
 
 from gacli.assembly.build import Parts
-from gacli.config.auto_plan import AutoPlan
+from gacli.compat.saving import as_os_error
 from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
 from gacli.errors import OutOfMemory
+from gacli.layout.memory import allocated
+from gacli.layout.plan import Layout
 from gacli.messages import counted
 from gacli.runs.events import Channel
-from gacli.strategies.context import DistributedContext
-from gacli.compat.saving import as_os_error
 
 # A full GPU also shows as a NotFoundError when no convolution algorithm gets its workspace, and as
 # an InternalError from XLA's autotuner or from a copy to the device.

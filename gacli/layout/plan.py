@@ -18,7 +18,6 @@ from gacli.assembly.build import Parts
 from gacli.config.auto_plan import AutoPlan
 from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
-from gacli.data.base import Data
 from gacli.errors import UserError
 from gacli.layout.drift import Drift, find_drift
 from gacli.layout.memory import AutoAccumulation, AutoChoice
@@ -188,8 +187,9 @@ def plan_layout(
         total_steps=total_steps,
     )
     padding = data.train.padding
+    trimmed = padding if trimming else None
     jit, refused_by_xla = choose_xla(
-        config, dist.accelerator, model, trace, batches.micro_batch_size, trimming and padding
+        config, dist.accelerator, model, trace, batches.micro_batch_size, trimmed
     )
     return Layout(
         traced=traced,
@@ -214,19 +214,18 @@ def plan_layout(
 
 def make_scorer(
     config: Config,
-    model: keras.Model,
-    loss: keras.Loss,
+    assembly: Parts,
     metrics: Sequence[keras.Metric],
-    data: Data,
     batches: BatchPlan,
     accelerator: str,
-    ignores_padding: bool = False,
+    ignores_padding: bool,
 ) -> Scorer:
     """Lay a trained model out for scoring on one device.
 
     With `ignores_padding`, its run has found that it does, so it is not probed again.
     """
-    model.compile(optimizer=None, loss=loss)
+    model, data = assembly.model, assembly.data
+    model.compile(optimizer=None, loss=assembly.loss)
     traced = trace_recipe(config, model, model, data, batches.micro_batch_size)
     mixes = bool(traced.loss_scope.mixing)
     trimming, _ = choose_trimming(

@@ -46,7 +46,10 @@ def sharded(
         if (average := moving_average_of(optimizer, weight)) is not None:
             (shared if keeps_whole_ema else private)[index].append(average)
     # An optimizer without state still has its work to divide.
-    sizes = [size_in_bytes(state) or size_in_bytes([one]) for one, state in zip(weights, private, strict=True)]
+    sizes = [
+        size_in_bytes(state) or size_in_bytes([one])
+        for one, state in zip(weights, private, strict=True)
+    ]
     owners = {
         id(variable): owner
         for owner, *groups in zip(deal(sizes, dist.replicas), shared, private, strict=True)
@@ -117,7 +120,8 @@ def _describe(shards: Shards, replicas: int) -> str:
         for replica in range(replicas)
     )
     part, whole = (
-        ByteSize(size).human_readable(decimal=True) for size in (largest, size_in_bytes(shards.state))
+        ByteSize(size).human_readable(decimal=True)
+        for size in (largest, size_in_bytes(shards.state))
     )
     return f"The optimizer is sharded: no replica keeps more than {part} of its {whole} of state."
 

@@ -1,36 +1,27 @@
 """Decides whether a run may trim its texts' padding, and sort its examples to do so."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from gacli.accumulation.batch_loss import SummedLoss
 from gacli.accumulation.forward import Forward
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.accumulation.probes import close, full_float32
 from gacli.accumulation.probes.layers import rounding_of
 from gacli.accumulation.trimming import Trimming
-from gacli.compat.variables import as_single_device
-from gacli.data.base import Data
-from gacli.models.instantiate import describe
-
-from gacli.structure import declared_structure
 from gacli.compat.layers import all_layers
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
-
-import keras
-
-from gacli.accumulation.batch_loss import SummedLoss
-from gacli.accumulation.forward import Forward
-from gacli.accumulation.trimming import Trimming
+from gacli.compat.variables import as_single_device
 from gacli.config.schema import Config
 from gacli.data.base import Data
 from gacli.errors import UserError
 from gacli.models.build import is_known_to_ignore_padding
+from gacli.models.instantiate import describe
+from gacli.structure import declared_structure
 from gacli.tasks import make_task
 
 
@@ -69,7 +60,9 @@ def choose_trimming(
     trimming = Trimming(full_length=padding.length, in_targets=in_targets, sorts=sorts)
     structures = filter(None, map(declared_structure, all_layers(forward.model)))
     is_known = ignores_padding or any(structure.ignores_padding for structure in structures)
-    is_known = is_known or is_known_to_ignore_padding(config.model, make_task(config.task).problem(data.info))
+    is_known = is_known or is_known_to_ignore_padding(
+        config.model, make_task(config.task).problem(data.info)
+    )
     reason = None
     if accelerator == "tpu":
         reason = "a TPU needs one shape for the whole step"
@@ -135,7 +128,9 @@ def _why_padding_matters(
                 for length in (trimming.full_length, int(sizes[indices].max()))
             )
         for change in padded:
-            if not all(map(agree, tf.nest.flatten(padded[change]), tf.nest.flatten(trimmed[change]))):
+            if not all(
+                map(agree, tf.nest.flatten(padded[change]), tf.nest.flatten(trimmed[change]))
+            ):
                 return f"{change} with the amount of padding"
     except Exception as error:  # The user's code, or a layer that is built for one length.
         return f"the model fails on shorter texts ({describe(error)[:160].rstrip('.')})"

@@ -1,24 +1,19 @@
 """Whether XLA compiles the step, and how much of it. Fixed rules, so that runs repeat."""
 
-from gacli.accumulation.patches.fast_layers import is_thin
-from gacli.accumulation.patches.shared_traces import shared_blocks
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import keras
 import tensorflow as tf
 
+from gacli.accumulation.patches.fast_layers import is_thin
+from gacli.accumulation.patches.shared_traces import shared_blocks
 from gacli.accumulation.trace import ModelTrace
-from gacli.assembly.build import Parts
 from gacli.compat.layers import all_layers
 from gacli.compat.onednn import uses_onednn
 from gacli.config.schema import Config
 from gacli.data.base import Padding
 from gacli.errors import UserError
-from gacli.models.lora import Adapter
-from gacli.tasks.rewards import Rewards
 
 # On a CPU, XLA's convolutions take about 2.5 times as long as TensorFlow's own.
 _SLOW_ON_CPU = re.compile("^Conv[23]D|DepthwiseConv")
@@ -88,7 +83,9 @@ def _wants_xla(
     return accelerator == "tpu" or not config.deterministic
 
 
-def _has_slow_convolutions(model: keras.Model, trace: ModelTrace, micro_batch_size: int, rewrites: bool) -> bool:
+def _has_slow_convolutions(
+    model: keras.Model, trace: ModelTrace, micro_batch_size: int, rewrites: bool
+) -> bool:
     plain = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.Conv2D)]
     is_large = micro_batch_size * trace.bytes_per_example > _MOST_REWRITTEN_BYTES
     is_faster = plain and all(map(is_thin, plain)) and not (is_large and uses_onednn())

@@ -1,6 +1,7 @@
 """How a run's texts become micro-batches, and how many tokens that makes."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from gacli.messages import counted
 from gacli.pipeline.cutting import OVERHEAD_TOKENS, Cutter, Shape
 from gacli.pipeline.example_order import ExampleOrder
 from gacli.strategies.context import DistributedContext
-from typing import NamedTuple
 
 # Untrimmed, XLA compiles whole steps at one shape, which is worth about this share of the work.
 LEAST_SAVING_UNDER_XLA = 0.1

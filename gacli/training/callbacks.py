@@ -1,6 +1,5 @@
 """The user's Keras callbacks: making and checking them, and their state for checkpoints."""
 
-from gacli.accumulation.update import Update
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,6 +10,7 @@ import keras
 import numpy as np
 from keras.callbacks import Callback
 
+from gacli.accumulation.update import Update
 from gacli.compat.compiled import saved_as
 from gacli.compat.fit import watches_batches
 from gacli.compat.variables import swapped
@@ -132,7 +132,9 @@ class UserCallbacks:
                 callback.append = True
 
     @contextmanager
-    def saving_plain_model(self, compiled: keras.Model, plain: keras.Model, update: Update) -> Iterator[None]:
+    def saving_plain_model(
+        self, compiled: keras.Model, plain: keras.Model, update: Update
+    ) -> Iterator[None]:
         """Make callbacks save the unwrapped model, and keep the weights that validation scores."""
         with ExitStack() as stack:
             stack.enter_context(saved_as(compiled, plain, update.averaged_weights))

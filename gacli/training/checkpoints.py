@@ -1,29 +1,26 @@
 """Checkpoints on disk: TensorFlow tensor bundles, which carry a checksum for every tensor."""
 
-from gacli.accumulation.step import Step
-from gacli.assembly.build import Parts
-from collections.abc import Iterator, Sequence
-import keras
-from gacli.accumulation.update import Update
-from gacli.errors import UserError
-from gacli.compat.saving import as_os_error
 import errno
 import io
-import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import chdir
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from gacli.errors import GacliError
+from gacli.accumulation.step import Step
+from gacli.assembly.build import Parts
+from gacli.compat.saving import as_os_error
+from gacli.errors import GacliError, UserError
 from gacli.runs.events import Notice
 from gacli.runs.files import sync
+from gacli.runs.migrations import match_optimizer_state
 from gacli.strategies.context import DistributedContext
 
 Arrays = dict[str, np.ndarray]
@@ -192,9 +189,9 @@ class RunVariables:
     def write(self, arrays: Arrays) -> None:
         others = ("metrics/", "callbacks/", "position")
         saved = {name: a.shape for name, a in arrays.items() if not name.startswith(others)}
-        mirrored = self._mirrored
-        if "loss/0" in mirrored and "loss/0" not in saved:
-            mirrored = _without_loss(mirrored, saved)
+        shapes = {name: tuple(variable.shape) for name, variable in self._mirrored.items()}
+        names = match_optimizer_state(shapes, saved)
+        mirrored = {stored: self._mirrored[name] for stored, name in names.items()}
         if saved != {name: tuple(variable.shape) for name, variable in mirrored.items()}:
             raise UserError(
                 "The model or optimizer does not have the weights that the checkpoint holds. "
@@ -209,24 +206,6 @@ class RunVariables:
             for index, copy in enumerate(strategy.experimental_local_results(variable.value)):
                 keeps_total = name in arrays and holds_first_replica and index == 0
                 copy.assign(arrays[name] if keeps_total else tf.zeros_like(copy))
-
-
-def _without_loss(
-    variables: dict[str, keras.Variable], saved: dict[str, tuple]
-) -> dict[str, keras.Variable]:
-    """The variables of a checkpoint that has neither the loss's nor their optimizer state.
-
-    That state follows the model's in each of the optimizer's lists, so the shapes show its places.
-    """
-    kept = {
-        name: v for name, v in variables.items() if not name.startswith(("loss/", "optimizer/"))
-    }
-    index = 0
-    for name, variable in variables.items():
-        if name.startswith("optimizer/") and saved.get(f"optimizer/{index}") == variable.shape:
-            kept[f"optimizer/{index}"] = variable
-            index += 1
-    return kept
 
 
 def _numbered(prefix: str, variables: Sequence[keras.Variable]) -> dict[str, keras.Variable]:

@@ -11,10 +11,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from gacli.compat.saving import as_os_error
 from gacli.messages import counted
 from gacli.runs.files import replacing, strict_json, writing
 from gacli.runs.folder import RunFolder
-from gacli.compat.saving import as_os_error
 
 
 class MetricsLog:

@@ -1,16 +1,13 @@
 """What the trainer tells the user before the first step and after the last."""
 
-from collections.abc import Mapping
-from gacli.assembly.build import Parts
-from gacli.layout.plan import Layout
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gacli.assembly.position import Position
-from gacli.config.batch import BatchPlan
 from gacli.config.keys import unused_key_warnings
 from gacli.config.schema import Config
 from gacli.data.base import Data
+from gacli.layout.plan import Layout
 from gacli.messages import counted
 from gacli.runs.class_metrics import overall
 from gacli.runs.events import Notice

@@ -1,32 +1,26 @@
 """Finds where a run starts, and checks that its checkpoint fits the run as it is now."""
 
-from typing import NamedTuple
-from gacli.layout.plan import Layout
 import hashlib
+import json
 import site
 import sys
 import sysconfig
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import gacli
-import json
-import math
-from dataclasses import dataclass
-from typing import Any
-
 from gacli.assembly.build import Parts
 from gacli.assembly.position import Position
 from gacli.config.keys import settings_of
 from gacli.config.recipe import LIMITS, dotted, recipe
 from gacli.config.schema import Config
-from gacli.config.schema.optimizers import KerasOptimizer
 from gacli.errors import UserError
+from gacli.layout.plan import Layout
 from gacli.models.fingerprint import blueprint, check_same_model
 from gacli.runs.events import Notice
 from gacli.runs.folder import RunFolder
 from gacli.runs.integrity import find_damage
-from gacli.strategies.context import DistributedContext
 from gacli.training.checkpoints import Arrays, Checkpoints, broadcast_checkpoint
 from gacli.training.consistency import data_fingerprints
 
@@ -38,9 +32,7 @@ class Start(NamedTuple):
     notices: list[Notice]
 
 
-def find_start(
-    folder: RunFolder, config: Config, parts: Parts, layout: Layout
-) -> Start:
+def find_start(folder: RunFolder, config: Config, parts: Parts, layout: Layout) -> Start:
     """Read and check the chief's newest checkpoint. All workers must call it."""
     dist, total_steps = layout.dist, layout.total_steps
     notices: list[Notice] = []
@@ -49,9 +41,9 @@ def find_start(
     checkpoint = broadcast_checkpoint(dist, newest)
     data, layers = data_fingerprints(parts.data), blueprint(config.model, parts.model)
     code = _user_code_digests()
-    position = Position(data=data, records=0)
+    position = Position(data=data)
     if checkpoint:
-        position = Position.from_array(checkpoint["position"])
+        position = Position.from_array(checkpoint["position"], config)
         _check_same_recipe(position, config, folder)
         _check_same_data(position.data, data)
         check_same_model(position.blueprint, layers, parts.model)
@@ -92,7 +84,7 @@ def drift_warnings(position: Position, layout: Layout, allow_drift: bool) -> lis
 
 def _check_same_recipe(position: Position, config: Config, folder: RunFolder) -> None:
     """Compare the config with the checkpoint. The launcher has compared it with config.yaml."""
-    if position.recipe and (lines := recipe_changes(position.recipe, config)):
+    if lines := recipe_changes(position.recipe, config):
         raise UserError(
             "config.yaml no longer has the recipe that the checkpoint was trained with:\n  "
             + "\n  ".join(lines)

@@ -15,18 +15,16 @@ from gacli.assembly.build import Parts
 from gacli.assembly.loss_weights import save_loss_weights
 from gacli.assembly.position import Position
 from gacli.compat.compiled import uncompiled
-from gacli.config.batch import BatchPlan
-from gacli.config.saved import write_config
 from gacli.config.schema import Config
-from gacli.runs.files import replacing, write_files, writing
-from gacli.runs.folder import RunFolder, adapters_beside
-from gacli.runs.integrity import find_damage
-from gacli.runs.model_summary import ModelSummary
-from gacli.scoring.mistakes import score_mistakes
-from gacli.strategies.context import DistributedContext
-from gacli.training.checkpoints import Arrays, Checkpoints, RunVariables
 from gacli.layout.memory import allocated
 from gacli.layout.plan import Layout
+from gacli.runs.config_file import write_config
+from gacli.runs.files import replacing, write_files, writing
+from gacli.runs.folder import RunFolder, adapters_beside
+from gacli.runs.integrity import checksums, find_damage
+from gacli.runs.model_summary import ModelSummary
+from gacli.strategies.context import DistributedContext
+from gacli.training.checkpoints import Arrays, Checkpoints, RunVariables
 from gacli.training.metrics_log import MetricsLog
 
 
@@ -48,10 +46,7 @@ class RunWriter:
         if not self._dist.is_chief:
             return
         self._checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
-        records = position.records
-        if records is None:
-            records = position.step // config.log_every_steps
-        self._log = MetricsLog(folder, up_to_step=position.step, expected_records=records)
+        self._log = MetricsLog(folder, up_to_step=position.step, expected_records=position.records)
         self.warning = self._log.warning
         with writing(folder.path):
             write_config(config, folder.config)
@@ -60,6 +55,8 @@ class RunWriter:
                 scratch.write_text(parts.data.info.to_json(), "utf-8")
             with replacing(folder.layers) as scratch:
                 scratch.write_text(ModelSummary.of(self._model).model_dump_json(), "utf-8")
+            # Taken once, so that an edit in mid-run is not recorded as the run's own.
+            self._checksums = checksums(folder)
 
     def log(self, step: int, fields: dict[str, Any]) -> None:
         if self._dist.is_chief:
@@ -86,7 +83,7 @@ class RunWriter:
             self.merge_best()
 
     def save_best(self) -> None:
-        """Write best.keras or, with LoRA, only the adapters, since the whole model is slow to write."""
+        """Write best.keras or, with LoRA, only the adapters, which is much faster."""
         if not self._dist.is_chief:
             return
         path = self._folder.best_model
@@ -145,8 +142,14 @@ class RunWriter:
                 peak_memory_bytes=allocated(dist, "peak") or None,
                 **({"starting_weights": position.start} if position.start else {}),
                 **({"gradient_noise_scale": position.noise_scale} if config.noise_scale else {}),
-                **({"initial_metrics": position.initial_metrics} if position.initial_metrics else {}),
+                **(
+                    {"initial_metrics": position.initial_metrics}
+                    if position.initial_metrics
+                    else {}
+                ),
                 **fields,
+                checksums=self._checksums,
+                fingerprints=position.data,
                 versions={
                     "gacli": gacli.__version__,
                     "python": platform.python_version(),

@@ -1,10 +1,7 @@
 """Feeds the step with blocks of data, and runs several steps in one graph call."""
 
-from gacli.pipeline.cutting import Shape
-from gacli.pipeline.token_plan import TokenCount
-from collections.abc import Sequence
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,9 +18,10 @@ from gacli.data.base import Split
 from gacli.layout.plan import Layout
 from gacli.layout.xla import is_xla_refusal
 from gacli.pipeline.blocks import InputPipeline
-from gacli.pipeline.cutting import Cutter
+from gacli.pipeline.cutting import Cutter, Shape
 from gacli.pipeline.example_order import ExampleOrder
 from gacli.pipeline.heap import collecting_rarely, release_freed_memory
+from gacli.pipeline.token_plan import TokenCount
 from gacli.strategies.context import DistributedContext
 
 # `Step` applies no update at a step before the first.
@@ -81,7 +79,7 @@ class StepRunner:
         self._blocks = iter(())
 
     def _rehearse(self) -> None:
-        """Run the costliest micro-batch and undo it, so that a lack of memory shows at the start."""
+        """Run the costliest micro-batch and undo it, so that a lack of memory shows early."""
         layout = self.layout
         if layout.auto and layout.cutter:
             restore = self._snapshot(self.step.trace.pass_state)

@@ -1,13 +1,15 @@
 """Times a run: its throughput, the length of a call, its checkpoints, and the profiler's trace."""
 
-from pathlib import Path
-import tensorflow as tf
-from gacli.errors import UserError
-from gacli.pipeline.token_plan import TokenCount
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from gacli.errors import UserError
+from gacli.pipeline.token_plan import TokenCount
 
 # Long enough to hide Python's cost per call, and short enough for a stop to feel immediate.
 _SECONDS_PER_CALL = 0.25

@@ -1,19 +1,15 @@
-"""The metrics that a run reports, and the one that it follows for `best.keras` and early stopping."""
+"""The metrics that a run reports, and the one that chooses `best.keras` and stops it early."""
 
-from gacli.accumulation.scoring import Scorer
-from gacli.assembly.build import Parts
-from gacli.config.batch import BatchPlan
-from gacli.scoring.evaluation import Evaluator, fresh_metrics
-from gacli.strategies.context import DistributedContext
-from gacli.tasks.metrics import metric_results
 import math
 from collections.abc import Collection, Mapping
 
+from gacli.assembly.build import Parts
 from gacli.assembly.position import Position
 from gacli.config.metric_direction import direction_of
 from gacli.config.schema.root import ValidationConfig
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
+from gacli.tasks.metrics import metric_results
 
 
 def metric_names(assembly: Parts) -> list[str]:
@@ -67,7 +63,7 @@ class EarlyStopping:
             return None
         return (
             f"Training made the model worse: {name} was {start:.4g} before the first step, and "
-            f"{best:.4g} at best after it. Lower optimizer.learning_rate, or keep the model as it was."
+            f"{best:.4g} at best after it. Lower optimizer.learning_rate."
         )
 
     def _beats(self, score: float, other: float | None, by: float = 0) -> bool:

@@ -10,11 +10,12 @@ from typing import Literal
 import tensorflow as tf
 
 from gacli.cluster.worker_request import Cancellation, WorkerRequest
-from gacli.config.saved import config_from_text, config_to_text
-from gacli.config.schema.models import HubConfig, ModelConfig
+from gacli.config.learning_rate import adopt_rate
 from gacli.errors import GacliError, UserError
+from gacli.runs.config_file import config_from_text, config_to_text
 from gacli.runs.events import Channel, Event, Notice, WorkerChannel
 from gacli.runs.folder import RunFolder
+from gacli.runs.migrations import adopt_released_defaults
 from gacli.strategies import DistributedContext, connect
 from gacli.strategies.handshake import compare_devices
 from gacli.strategies.health_check import HealthCheck
@@ -96,16 +97,9 @@ def _broadcast_request(dist: DistributedContext, request: WorkerRequest) -> Work
         keys = ["accum_steps", "micro_batch_size"]
         keys += ["global_batch_size"] if config.global_batch_size is None else []
         keys += ["precision"] if config.precision == "auto" else []
-        keys += ["model"] if _may_be_older(config.model, chief_config.model) else []
         config = config.model_copy(update={key: getattr(chief_config, key) for key in keys})
+        config = adopt_rate(adopt_released_defaults(config, chief_config), chief_config)
     return replace(request, config=config)
-
-
-def _may_be_older(own: ModelConfig, chiefs: ModelConfig) -> bool:
-    """Whether the chief's model is this one, with the converter that the run began with."""
-    return isinstance(own, HubConfig) and chiefs == own.model_copy(
-        update={"converter": "keras_hub"}
-    )
 
 
 def _report_cancellation(cancellation: Cancellation, channel: Channel) -> Status:

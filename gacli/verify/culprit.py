@@ -1,13 +1,12 @@
 """Finds the layer or loss whose result for an example depends on the examples beside it."""
 
-from gacli.layout.drift import describe_mixing, remedy
-from gacli.layout.traced import sample_batch, trace_recipe
 import numpy as np
 
 from gacli.accumulation.probes.layers import find_mixing
-from gacli.accumulation.trace import trace_model
 from gacli.assembly.build import assemble
 from gacli.config.schema import Config
+from gacli.layout.drift import describe_mixing, remedy
+from gacli.layout.traced import sample_batch, trace_recipe
 from gacli.models.lora import changing_weights
 
 

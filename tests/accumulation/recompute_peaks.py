@@ -1,12 +1,12 @@
 """Prints a pass's peak memory, with recomputation ÷ without. It needs the BFC allocator."""
 
-from gacli.accumulation.patches.recompute import Recompute
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
 
 from gacli.accumulation.micro_batches import MicroBatch
+from gacli.accumulation.patches.recompute import Recompute
 from gacli.layout.traced import required_blocks
 from tests.accumulation.test_recompute import traced
 

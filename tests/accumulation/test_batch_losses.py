@@ -9,9 +9,10 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
+from gacli.errors import UserError
 from gacli.runs.folder import RunFolder
 from tests.accumulation import losses
-from tests.harness import LIMIT, Recipe, Run, drift, mlp, seeded, vectors
+from tests.harness import LIMIT, Recipe, Run, as_first_release, drift, mlp, seeded, vectors
 
 SIZES = ("global_batch_size=23", "max_steps=8")
 SGD = ("optimizer=sgd", "optimizer.learning_rate=0.1", *SIZES)
@@ -99,6 +100,7 @@ def test_a_checkpoint_from_before_batch_scope_resumes_with_a_warning(
         patch.setattr("gacli.accumulation.objective.loss_variables", lambda *_: [])
         patch.setattr(losses.InBatchNegatives, "loss_scope", "example", raising=False)
         first = recipe.train(*unclipped, "accum_steps=2", "checkpoint.every_steps=4", stop_at=4)
+        as_first_release(first.folder)
         copy = RunFolder(shutil.copytree(first.folder.path, tmp_path / "copy"))
         same = recipe.train(*unclipped, "max_steps=5", folder=copy)
     # Unsplit, the next step is the same for the model's weights.
@@ -106,7 +108,7 @@ def test_a_checkpoint_from_before_batch_scope_resumes_with_a_warning(
     assert drift(run.weights, same.weights, start[:-1]) <= LIMIT
     assert with_scale(run)[-1] != start[-1]
     assert (run.result["loss_scope"], run.result["split_invariant"]) == ("batch", False)
-    assert "steps up to 4 took the loss on each micro-batch" in run.notices
+    assert "Up to step 4, this run's" in run.notices
 
 
 @pytest.fixture(scope="module")
@@ -196,10 +198,14 @@ class Balancing(layers.Layer):
         return inputs
 
 
-def test_an_added_loss_that_couples_examples_is_named(tmp_path):
-    run = Recipe(tmp_path, mlp(Balancing(name="router")), X, LABELS, *SGD).train("max_steps=1")
-    assert run.result["split_invariant"] is False
-    assert "'router' (Balancing) adds a loss that is not a mean over the examples" in run.notices
+def test_an_added_loss_that_couples_examples_is_refused_under_a_split(tmp_path):
+    recipe = Recipe(tmp_path, mlp(Balancing(name="router")), X, LABELS, *SGD)
+    whole = recipe.train("max_steps=1")
+    assert whole.result["split_invariant"] and "layout" not in whole.notices
+    named = r"'router' \(Balancing\) adds a loss that is not a mean.*allow_drift=true"
+    with pytest.raises(UserError, match=named):
+        recipe.train("max_steps=2", "accum_steps=2", folder=whole.folder)
+    assert whole.result["status"] == "finished"
 
 
 class Widening(layers.Layer):

@@ -3,7 +3,6 @@
 23 examples and then 5 divide by nothing, and the second step leaves some replicas empty.
 """
 
-from gacli.accumulation.methods import method_for
 import functools
 from dataclasses import dataclass
 
@@ -15,6 +14,7 @@ from keras import layers, ops
 
 from gacli.accumulation.accumulator import Accumulator
 from gacli.accumulation.forward import Forward
+from gacli.accumulation.methods import method_for
 from gacli.accumulation.micro_batches import Share, Splitter
 from gacli.accumulation.probes.losses import find_scopes
 from gacli.accumulation.step import Step

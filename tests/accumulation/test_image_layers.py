@@ -8,12 +8,11 @@ from keras import layers
 from keras.src.applications.convnext import StochasticDepth
 
 from gacli.accumulation.forward import Forward
-from gacli.accumulation.patches import random_draws as dropout
 from gacli.accumulation.micro_batches import MicroBatch
+from gacli.accumulation.patches import random_draws as dropout
 from gacli.accumulation.trace import trace_model
-from gacli.assembly import position
 from gacli.compat.compiled import build_compiled
-from tests.harness import LIMIT, Recipe, drift, seeded
+from tests.harness import LIMIT, Recipe, as_first_release, drift, seeded
 
 PIXELS = np.random.default_rng(0).uniform(0, 255, (7, 8, 10, 3)).astype("float32")
 ARGUMENTS = {
@@ -92,16 +91,9 @@ def test_a_run_is_independent_of_its_layout(recipe):
 
 
 @pytest.mark.slow
-def test_a_run_that_began_with_the_stock_draws_keeps_them(recipe, monkeypatch):
-    with monkeypatch.context() as earlier:
-        earlier.setattr(dropout, "IMAGE_LAYERS", ())
-        fields = position.asdict
-        earlier.setattr(
-            position, "asdict", lambda one: fields(one) | {"hashes_image_layers": False}
-        )
-        stopped = recipe.train(stop_at=1)
-    run = recipe.train(folder=stopped.folder)
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    expected, _ = recipe.plain_keras(keras.optimizers.SGD(), loss, 5, 4)
-    assert drift(run.weights, expected, recipe.start) < LIMIT
-    assert "random draws in" in run.notices
+def test_a_run_that_began_with_the_stock_draws_is_warned_once(recipe):
+    folder = recipe.train(stop_at=1).folder
+    as_first_release(folder)
+    assert "Up to step 1, this run's random image" in recipe.train(folder=folder, stop_at=2).notices
+    run = recipe.train(folder=folder)
+    assert "Up to step" not in run.notices and run.result["split_invariant"] is False

@@ -221,12 +221,28 @@ class Jitter(layers.Layer):
         return inputs + tf.random.normal(tf.shape(inputs)) if training else inputs
 
 
-def test_a_random_layer_that_is_not_covered_is_named(tmp_path):
-    model = mlp(keras.Sequential([layers.Dropout(0.1, name="fine"), Jitter(name="shaky")]))
-    run = Recipe(tmp_path, model, *vectors(), *SGD).train("max_steps=1")
-    assert run.result["split_invariant"] is False
-    assert "'shaky' (Jitter)" in run.notices
-    assert "fine" not in run.notices
+@pytest.mark.parametrize(
+    ("layer", "named"),
+    [
+        (lambda: Jitter(name="shaky"), r"Random draws in 'shaky' \(Jitter\) follow"),
+        (
+            lambda: layers.SpectralNormalization(layers.Dense(4), name="spectral"),
+            r"Statistics in 'spectral' \(SpectralNormalization\) come",
+        ),
+    ],
+)
+def test_a_layer_that_follows_the_micro_batch_is_refused_under_a_split(tmp_path, layer, named):
+    model = mlp(keras.Sequential([layers.Dropout(0.1, name="fine"), layer()]))
+    with pytest.raises(UserError, match=named):
+        Recipe(tmp_path, model, *vectors(), *SGD).train(replicas=2)
+
+
+@pytest.mark.slow
+def test_a_run_that_has_accepted_drift_resumes_without_the_key(tmp_path):
+    recipe = Recipe(tmp_path, mlp(Jitter(name="shaky")), *vectors(), *SGD, "accum_steps=2")
+    first = recipe.train("allow_drift=true", "max_steps=1")
+    run = recipe.train("max_steps=2", folder=first.folder)
+    assert run.result["split_invariant"] is False and "'shaky' (Jitter)" in run.notices
 
 
 def test_augmenting_what_is_not_an_image_is_refused(tmp_path):

@@ -1,6 +1,5 @@
 """Recomputed blocks give the gradients, draws and statistics of a pass that keeps everything."""
 
-from gacli.accumulation.patches.recompute import Recompute
 import os
 import subprocess
 import sys
@@ -15,15 +14,16 @@ from keras import layers, ops
 from gacli.accumulation.blocks import find_blocks
 from gacli.accumulation.forward import Forward
 from gacli.accumulation.micro_batches import MicroBatch
+from gacli.accumulation.patches.recompute import Recompute
 from gacli.accumulation.trace import trace_model
 from gacli.compat.compiled import build_compiled
 from gacli.config.compose import compose
 from gacli.config.schema.lora import LoraConfig
 from gacli.errors import UserError
+from gacli.layout.traced import required_blocks
 from gacli.models.build import build_model
 from gacli.models.lora import add_adapters
 from gacli.models.spec import Problem
-from gacli.layout.traced import required_blocks
 from tests.harness import CONF, LIMIT, Recipe, cross_entropy, drift, mlp, tokens, vectors
 
 

@@ -1,20 +1,20 @@
 """A decoder's blocks share one trace, and compute what they do when each is run by itself."""
 
-from gacli.accumulation.patches.shared_traces import SharedTraces
-from gacli.accumulation.patches.recompute import Recompute
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from gacli.accumulation.micro_batches import MicroBatch
+from gacli.accumulation.patches.recompute import Recompute
+from gacli.accumulation.patches.shared_traces import SharedTraces
 from gacli.accumulation.probes.layers import needs_probe
 from gacli.config.schema.lora import LoraConfig
+from gacli.layout.traced import required_blocks
 from gacli.models.causal.bfloat16 import widen_on_use
 from gacli.models.causal.network import build_decoder
 from gacli.models.causal.settings import read_settings
 from gacli.models.lora import add_adapters
-from gacli.layout.traced import required_blocks
 from tests.accumulation.test_recompute import traced
 from tests.harness import tokens
 

@@ -210,7 +210,9 @@ def test_dice(tmp_path):
     dice = "task.loss._target_=keras.losses.Dice"
     assert w(recipe.train(dice)) == pytest.approx(0.55)
 
-    forced = recipe.train(dice, "task.loss_scope=example")
+    with pytest.raises(UserError, match="The loss 'dice' mixes examples"):
+        recipe.train(dice, "task.loss_scope=example")
+    forced = recipe.train(dice, "task.loss_scope=example", "allow_drift=true")
     assert w(forced) == pytest.approx(0.5444, abs=1e-4)
     assert (forced.result["loss_scope"], forced.result["split_invariant"]) == ("example", False)
     assert "The loss 'dice' mixes examples" in forced.notices

@@ -8,7 +8,7 @@ import tensorflow as tf
 from gacli.compat.compiled import build_compiled, loss_calls, loss_trackers, uncompiled
 from gacli.compat.fit import Calls, fit_calls, watches_batches
 from gacli.compat.layers import added_losses, all_layers, intercepted_random, mask_of
-from gacli.compat.variables import as_single_device, inside_xla, start_average
+from gacli.compat.variables import as_single_device, inside_xla, start_average, swapped
 from tests.harness import mlp, strategy_of
 
 
@@ -132,3 +132,10 @@ def test_fit_runs_the_given_calls():
     assert seen == [(4, 2), (5, 1)]
     assert watches_batches(watcher)
     assert not watches_batches(keras.callbacks.EarlyStopping())
+
+
+def test_swapping_a_name_that_does_not_exist_fails():
+    optimizer = keras.optimizers.SGD()
+    with pytest.raises(AttributeError, match="SGD has no attribute '_renamed'"):
+        swapped(optimizer, "_renamed", None).__enter__()
+    assert not hasattr(optimizer, "_renamed")

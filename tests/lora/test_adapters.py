@@ -9,8 +9,8 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from gacli.accumulation.patches.random_draws import RandomDraws
 from gacli.accumulation.micro_batches import MicroBatch
+from gacli.accumulation.patches.random_draws import RandomDraws
 from gacli.config.compose import compose
 from gacli.config.keys import unused_key_warnings
 from gacli.config.schema.lora import LoraConfig

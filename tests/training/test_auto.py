@@ -1,6 +1,5 @@
 """`accum_steps=auto`: its estimate, what it turns on, and its proof of the plan."""
 
-from gacli.accumulation.patches.recompute import Recompute
 from pathlib import Path
 
 import keras
@@ -10,6 +9,7 @@ import tensorflow as tf
 from gacli.accumulation.activations import activation_bytes
 from gacli.accumulation.blocks import find_blocks
 from gacli.accumulation.forward import Forward
+from gacli.accumulation.patches.recompute import Recompute
 from gacli.compat.compiled import give_loss_all_outputs
 from gacli.runs.folder import RunFolder
 from tests.harness import (

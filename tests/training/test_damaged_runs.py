@@ -5,7 +5,6 @@ import math
 import os
 import shutil
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from gacli.errors import UserError
 from gacli.runs.folder import RunFolder
 from gacli.training.checkpoints import Checkpoints
 from gacli.training.resume import recipe_changes
-from tests.harness import Recipe, configure, mlp, vectors
+from tests.harness import Recipe, as_first_release, configure, mlp, vectors
 
 BASE = ["dataset=fashion_mnist_small", "model=mlp"]
 
@@ -37,16 +36,6 @@ def finished_once(recipe):
 @pytest.fixture
 def folder(finished_once, tmp_path):
     return RunFolder(shutil.copytree(finished_once.folder.path, tmp_path / "run"))
-
-
-def as_released(folder):
-    """Rewrite the newest checkpoint without the fields that the first release lacked."""
-    checkpoints = Checkpoints(folder.checkpoints, keep=3)
-    arrays = checkpoints.read_newest(pytest.fail)
-    fields = asdict(Position.from_array(arrays["position"]))
-    old = {key: value for key, value in fields.items() if key not in ("recipe", "code", "records")}
-    arrays["position"] = np.frombuffer(json.dumps(old).encode(), np.uint8)
-    checkpoints.write(old["step"], arrays)
 
 
 @pytest.mark.slow
@@ -95,12 +84,8 @@ def test_another_recipe_is_refused_by_key(recipe, folder):
         recipe.train("optimizer.momentum=0.5", folder=folder)
 
 
-def test_a_checkpoint_without_a_recipe_is_checked_against_the_logs(recipe, folder):
-    as_released(folder)
-    with pytest.raises(UserError) as refusal:
-        recipe.train("global_batch_size=8", "optimizer.learning_rate=0.5", folder=folder)
-    assert "global_batch_size: 16 in the run, 8 now" in str(refusal.value)
-    assert "ran at a rate of 0.01, and would now run at 0.5" in str(refusal.value)
+def test_a_checkpoint_without_a_recipe_resumes_without_a_warning(recipe, folder):
+    as_first_release(folder)
     events = recipe.train(folder=folder).events
     assert [event for event in events if getattr(event, "warning", False)] == []
 
@@ -159,7 +144,7 @@ def test_missing_files_are_reported(recipe, folder, finished_once):
 @pytest.mark.parametrize("released", [False, True])
 def test_a_garbled_record_is_reported_and_the_others_are_kept(recipe, folder, released):
     if released:
-        as_released(folder)
+        as_first_release(folder)
     lines = folder.metrics.read_bytes().splitlines(keepends=True)
     lines[2] = b'\0\0\xff"loss": 0.5}\n'
     folder.metrics.write_bytes(b"".join([b'{"step": 99}\n', *lines, lines[0], b"\0\0\n"]))

@@ -16,12 +16,15 @@ from tensorflow.python.framework import kernels, op_def_registry
 from tensorflow.python.framework.config import disable_op_determinism
 
 from gacli.assembly.build import assemble
+from gacli.assembly.optimizer import resolve_learning_rate
 from gacli.config.batch import plan_batches
 from gacli.config.compose import compose
 from gacli.config.schema.tasks import SCHEMAS
+from gacli.layout.plan import plan_layout
 from gacli.scoring.evaluator import Evaluator
 from gacli.strategies.context import DistributedContext
-from gacli.training.engine import Engine
+from gacli.training.build_step import build_step, compile_for_fit
+from gacli.training.runner import StepRunner
 from tests.harness import strategy_of
 
 pytestmark = pytest.mark.skipif(
@@ -171,18 +174,20 @@ def trace(config, replicas, xla):
     try:
         with dist.strategy.scope():
             parts = assemble(config)
-            engine = Engine(config, dist, plan, parts, notify=print)
-        assert engine.jit == xla
-        with mock.patch.object(engine.loop, "_call_graph"):
-            engine.loop._compile(0, 1)
-        block, bound = next(engine.loop._pipeline.blocks()), tf.constant(0)
+            config, _ = resolve_learning_rate(config, parts)
+            layout = plan_layout(config, parts, compile_for_fit(config, parts, plan), plan, dist)
+            step, pipeline, _ = build_step(config, parts, layout, print)
+        assert layout.jit == xla
+        runner = StepRunner(layout, step, pipeline, parts.data.train, print)
+        with mock.patch.object(runner, "_call_graph"):
+            runner._compile(0, 1)
+        block, bound = next(pipeline.blocks()), tf.constant(0)
         split = parts.data.validation
-        validation = Evaluator(parts, engine.scorer, plan, dist).scoring_pass(
-            split, bool(parts.score_whole_set)
-        )
+        keeps_outputs = bool(parts.score_whole_set)
+        validation = Evaluator(parts, step.scorer, plan, dist).scoring_pass(split, keeps_outputs)
         with contextlib.closing(validation):
             return (
-                engine.loop._graph.get_concrete_function(block, bound, bound),
+                runner._graph.get_concrete_function(block, bound, bound),
                 validation.graph.get_concrete_function(next(validation.blocks), None),
             )
     finally:

@@ -11,12 +11,12 @@ from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
 from gacli.accumulation.step import Step
 from gacli.assembly.position import Position
+from gacli.assembly.settings import resolve_auto_settings
 from gacli.errors import Diverged, UserError
+from gacli.layout import xla
 from gacli.runs.folder import RunFolder
 from gacli.strategies.context import DistributedContext
-from gacli.layout import xla
 from gacli.training import notices
-from gacli.assembly.settings import resolve_auto_settings
 from gacli.training.timers import Timers
 from tests.harness import (
     LIMIT,

@@ -14,8 +14,8 @@ import tensorflow as tf
 
 from gacli.config.batch import BatchPlan
 from gacli.config.compose import compose
-from gacli.runs.folder import RunFolder
 from gacli.layout.out_of_memory import is_out_of_memory, step_too_large
+from gacli.runs.folder import RunFolder
 from tests.harness import LIMIT, Listener, Recipe, cross_entropy, drift, mlp, vectors
 
 CNN = [

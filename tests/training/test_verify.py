@@ -65,6 +65,14 @@ def test_an_optimizer_that_sharding_changes_fails_though_the_gradients_agree(gac
     assert "FAIL: sharding the optimizer changes the weights" in done.output
 
 
+@pytest.mark.slow
+def test_a_layer_that_the_faster_forms_change_fails_until_they_are_off(gacli):
+    model = "model._target_=tests.training.watchers.model_that_notices_fast_layers"
+    done = gacli("verify", *SMALL, model, "accum_steps=2", "verify.steps=2")
+    assert done.code == 1 and "try without each of fast_layers" in done.output, done.output
+    assert gacli("verify", *SMALL, model, "fast_layers=false", "verify.steps=2").code == 0
+
+
 NORMALISED = [
     *SMALL,
     "accum_steps=4",

@@ -1,9 +1,11 @@
 """Callbacks, layers and losses that tests name in a config."""
 
+import functools
 import os
 from pathlib import Path
 
 import keras
+import tensorflow as tf
 
 
 def halve_the_rate_each_epoch():
@@ -90,3 +92,15 @@ class Hog(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch, logs=None):
         if batch > self.after_batch and not hasattr(self, "held"):
             self.held = keras.ops.ones(self.megabytes * 250_000)
+
+
+class NoticesFastLayers(keras.layers.Layer):
+    """Stands for a layer that gacli's faster products would get wrong."""
+
+    def call(self, inputs):
+        return inputs * (2.0 if isinstance(tf.matmul, functools.partial) else 1.0)
+
+
+def model_that_notices_fast_layers(input_shape, classes):
+    head = [keras.layers.Dense(classes), NoticesFastLayers()]
+    return keras.Sequential([keras.Input(input_shape), keras.layers.Flatten(), *head])

@@ -6,21 +6,20 @@
 4. Run every micro-batch again with a tape, and backpropagate its part of that gradient.
 """
 
-from gacli.accumulation.patches.recompute import Recompute
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from gacli.accumulation.accumulator import add_gradients, dense
-from gacli.accumulation.step import LocalSums, Step
 from gacli.accumulation.micro_batches import MicroBatch, Share
 from gacli.accumulation.objective import Losses, Term, summary_of
+from gacli.accumulation.patches.recompute import Recompute
+from gacli.accumulation.step import LocalSums, Step
 from gacli.accumulation.summary import Summary, empty_summary, summarise_share
 from gacli.accumulation.trimming import Trim, rows_at
 from gacli.compat.variables import restoring
-
 
 
 class LossGradient(NamedTuple):

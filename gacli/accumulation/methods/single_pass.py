@@ -1,16 +1,14 @@
 """One pass over the micro-batches, for losses that are sums or means over examples."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import keras
 import tensorflow as tf
 
 from gacli.accumulation.collectives import all_sum
-from gacli.accumulation.step import LocalSums, Step
 from gacli.accumulation.micro_batches import MicroBatch, Share
 from gacli.accumulation.objective import Term
-
+from gacli.accumulation.step import LocalSums, Step
 
 
 def single_pass(step: Step, share: Share) -> LocalSums:

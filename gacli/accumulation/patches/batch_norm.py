@@ -47,7 +47,7 @@ class FrozenNorm:
 
 @dataclass(frozen=True)
 class GhostNorm:
-    """Makes the layers normalise fixed groups of examples, and leave their statistics as they are."""
+    """Makes the layers normalise fixed groups of examples, without moving their statistics."""
 
     layers: Sequence[BatchNorm]
     group_size: int | None

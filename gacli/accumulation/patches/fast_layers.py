@@ -1,24 +1,21 @@
 """Faster forms of stock layers, which compute the same results in another order."""
 
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import reduce
-from keras.layers import Conv2D, MaxPooling2D
-from gacli.accumulation.patches import PassState
-from gacli.compat.layers import all_layers
 import math
 import re
 import string
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.layers import Conv2D, MaxPooling2D
 
+from gacli.accumulation.patches import PassState
+from gacli.compat.layers import all_layers
 from gacli.compat.variables import swapped
-
 
 # The patches of an image are copied out, which pays while they are no larger than a typical output.
 MOST_PATCH_VALUES = 32

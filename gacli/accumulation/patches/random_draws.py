@@ -1,6 +1,5 @@
 """Makes Keras's random layers draw the same numbers for an example on every layout."""
 
-from gacli.accumulation.patches import PassState
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ import tensorflow as tf
 
 from gacli.accumulation.layers.rng import ExampleRng, stream_key
 from gacli.accumulation.micro_batches import MicroBatch
+from gacli.accumulation.patches import PassState
 from gacli.compat.layers import all_layers, intercepted_random
 from gacli.compat.variables import swapped
 

@@ -1,10 +1,8 @@
 """Keeps only a block's inputs, and computes its activations again in the backward pass."""
 
-from dataclasses import dataclass, replace
-from gacli.accumulation.patches import PassState
-from gacli.compat.layers import saved_call_context
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -12,8 +10,9 @@ import keras
 import tensorflow as tf
 
 from gacli.accumulation.blocks import Block
+from gacli.accumulation.patches import PassState
 from gacli.compat.functional import running_part
-from gacli.compat.layers import logits_behind, mask_of, with_metadata
+from gacli.compat.layers import logits_behind, mask_of, saved_call_context, with_metadata
 from gacli.compat.variables import inside_xla, stored_value, swapped, watching_reads
 
 Wait: TypeAlias = Callable[[tf.Tensor], tf.Tensor]

@@ -13,11 +13,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from gacli.compat.traced_gradient import TracedGradient
 from gacli.accumulation.patches import PassState
 from gacli.accumulation.patches.random_draws import RandomDraws
-from gacli.accumulation.micro_batches import MicroBatch
 from gacli.compat.layers import all_layers
+from gacli.compat.traced_gradient import TracedGradient
 from gacli.compat.variables import is_watched, stored_value, swapped
 from gacli.structure import LayerBlock, declared_structure
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ByteSize, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
+from gacli.config.credentials import refuse_credentials
 from gacli.config.schema import datasets, models, optimizers, tasks
 from gacli.config.schema.datasets.base import DatasetConfig
 from gacli.config.schema.lora import LoraConfig
@@ -37,7 +38,7 @@ Precision = Literal["float32", "mixed_float16", "mixed_bfloat16"]
 
 class AccumulationConfig(Section):
     name: Layout[Literal["model", "optimizer", "none"]] = "model"
-    """Which wrapper owns the gradient accumulators."""
+    """Which wrapper callbacks see. All three run the same step."""
 
 
 class BatchNormConfig(Section):
@@ -226,21 +227,16 @@ class Config(Section):
         return limit
 
     @model_validator(mode="after")
-    def _train_on_needs_chats(self) -> Self:
-        is_set = (
-            isinstance(self.task, tasks.LanguageModelConfig) and self.task.train_on != "assistant"
-        )
-        if is_set and self.dataset.target != "gacli.data.chat.open_chat":
-            raise ValueError("task.train_on applies only to dataset=chat. Remove it.")
+    def _task_suits_the_dataset(self) -> Self:
+        self.task.check_dataset(self.dataset.target)
         return self
 
     @model_validator(mode="after")
     def _chunks_need_a_language_model(self) -> Self:
-        has_logits = isinstance(self.task, tasks.LanguageModelConfig)
-        if isinstance(self.loss_chunk_tokens, int) and not has_logits:
+        if isinstance(self.loss_chunk_tokens, int) and not self.task.scores_tokens:
+            suited = (name for name, task in tasks.SCHEMAS.items() if task.scores_tokens)
             raise ValueError(
-                "loss_chunk_tokens applies only to task=language_model and task=preference. "
-                "Remove it."
+                f"loss_chunk_tokens applies only to task={' and task='.join(suited)}. Remove it."
             )
         return self
 
@@ -248,12 +244,14 @@ class Config(Section):
     def _a_stored_reference_needs_fixed_examples(self) -> Self:
         if self.task.has_reference and self.dataset.augment.function and not self.lora.is_on:
             raise ValueError(
-                "dataset.augment.function changes the pairs, but without LoRA task=preference "
-                "scores them with its reference only once. Remove it, or set lora.rank."
+                "dataset.augment.function changes the pairs, but without LoRA "
+                f"task={self.task.name} scores them with its reference only once. Remove it, or "
+                "set lora.rank."
             )
         return self
 
     def check_files(self) -> None:
+        refuse_credentials(self)
         for _, value in self:
             if isinstance(value, Section):
                 value.check_files()
