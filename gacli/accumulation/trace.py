@@ -47,8 +47,8 @@ class ModelTrace:
         return Unshared([weight for weight in weights.values() if "float" in weight.dtype])
 
 
-def trace_model(forward: Forward, data_spec: tuple) -> ModelTrace:
-    """Trace a training pass over a batch of unknown size. Call it in the strategy's scope."""
+def trace_model(forward: Forward, data_spec: tuple, rows: int | None = None) -> ModelTrace:
+    """Trace a training pass over `rows` examples, or over any number, in the strategy's scope."""
     owners: dict[tf.Operation, keras.Layer] = {}
     found: dict[str, Any] = {}
 
@@ -66,12 +66,12 @@ def trace_model(forward: Forward, data_spec: tuple) -> ModelTrace:
         batch = MicroBatch(x, y, sample_weight, step, positions)
         found.update(_describe_pass(forward, batch))
 
-    any_size = keras.tree.map_structure(_of_any_size, data_spec)
+    spec = keras.tree.map_structure(partial(_with_rows, rows), data_spec)
     with ExitStack() as stack, as_single_device(forward.variables):
         for layer in all_layers(forward.model):
             stack.enter_context(swapped(layer, "call", partial(watched, layer, layer.call)))
         graph = trace.get_concrete_function(
-            any_size, tf.TensorSpec((), tf.int64), tf.TensorSpec([None], tf.int32)
+            spec, tf.TensorSpec((), tf.int64), tf.TensorSpec([rows], tf.int32)
         ).graph.as_graph_def()
 
     nested = (node for function in graph.library.function for node in function.node_def)
@@ -153,10 +153,10 @@ def _describe_pass(forward: Forward, batch: MicroBatch) -> dict[str, Any]:
     }
 
 
-def _of_any_size(spec: Any) -> tf.TypeSpec | None:
+def _with_rows(rows: int | None, spec: Any) -> tf.TypeSpec | None:
     if spec is None or spec.shape.rank == 0:
         return spec
-    shape = [None, *spec.shape[1:]]
+    shape = [rows, *spec.shape[1:]]
     if isinstance(spec, tf.RaggedTensorSpec):
         return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
     kind = tf.SparseTensorSpec if isinstance(spec, tf.SparseTensorSpec) else tf.TensorSpec

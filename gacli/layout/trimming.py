@@ -138,7 +138,7 @@ def _why_padding_matters(
 
 
 def _perturbed(model: keras.Model) -> list[tuple[keras.Variable, tf.Tensor]]:
-    """Draw other values for the weights, since zeros can hide the padding until they have trained."""
+    """Draw other values for the weights, since zeros can hide the padding at first."""
 
     def moved(index: int, weight: keras.Variable) -> tf.Tensor:
         value = tf.convert_to_tensor(weight.value)

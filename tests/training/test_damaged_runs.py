@@ -25,7 +25,9 @@ BASE = ["dataset=fashion_mnist_small", "model=mlp"]
 def recipe(tmp_path_factory):
     x, y = vectors()
     keys = ("global_batch_size=16", "epochs=2", "checkpoint.every_steps=2", "optimizer=sgd")
-    return Recipe(tmp_path_factory.mktemp("damage"), mlp(), x, y, *keys, x_test=x, y_test=y)
+    return Recipe(
+        tmp_path_factory.mktemp("damage"), mlp(), x, y, *keys, x_test=x[:20], y_test=y[:20]
+    )
 
 
 @pytest.fixture(scope="module")

@@ -95,10 +95,11 @@ def test_a_last_validation_that_is_not_finite_fails_the_run(tmp_path):
     """One step takes the weight from 0 to 2e30, and the squared error overflows."""
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros")])
     ones = np.ones((4, 1), "float32")
+    twice = np.concatenate([ones, ones])
     keys = ("task=regression", "optimizer=sgd", "optimizer.learning_rate=1e30", "max_steps=1")
     folder = RunFolder(tmp_path)
     with pytest.raises(Diverged, match="at step 1, gave val_loss=inf"):
-        Recipe(tmp_path, model, ones, ones, *keys, x_test=ones, y_test=ones).train(folder=folder)
+        Recipe(tmp_path, model, ones, ones, *keys, x_test=twice, y_test=twice).train(folder=folder)
     assert folder.read_result()["status"] == "failed"
     with pytest.raises(Diverged, match="weights that are not finite"):
         Recipe(tmp_path, model, ones, ones * 1e10, *keys).train()

@@ -33,8 +33,9 @@ BY_FUNCTION = f"optimizer={{_target_: {__name__}.by_function}}"
 def recipe(tmp_path):
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros")])
     ones = np.ones((10, 1), "float32")
+    twice = np.concatenate([ones, ones])
     keys = ("task=regression", "global_batch_size=5", f"max_steps={STEPS}", "accum_steps=2")
-    return Recipe(tmp_path, model, ones, ones, *keys, x_test=ones, y_test=ones)
+    return Recipe(tmp_path, model, ones, ones, *keys, x_test=twice, y_test=twice)
 
 
 def expected():

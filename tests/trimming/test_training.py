@@ -9,7 +9,6 @@ import pytest
 from keras import layers
 
 from gacli.assembly.build import assemble, load_data
-from gacli.assembly.position import Position
 from gacli.errors import UserError
 from gacli.pipeline import cutting
 from gacli.runs.events import Started
@@ -65,7 +64,7 @@ def test_the_noise_scale_is_that_of_unsorted_micro_batches(texts):
 
     def variance(run):
         checkpoint = Checkpoints(run.folder.checkpoints, keep=1).read_newest(print)
-        return Position.from_array(checkpoint["position"]).noise_variance
+        return json.loads(checkpoint["position"].tobytes())["noise_variance"]
 
     assert 0 < variance(run) == pytest.approx(variance(padded), rel=1e-3)
 

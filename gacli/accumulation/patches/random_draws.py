@@ -58,8 +58,8 @@ class RandomDraws:
             for layer in all_layers(model)
             if isinstance(layer, IMAGE_LAYERS) or DROP_PATH.search(type(layer).__name__)
         ]
-        # Whether each draw has a batch axis. `trace_model` calls the model first, with an unknown
-        # batch size, so there a first axis of known size is not the batch.
+        # Whether each draw has a batch axis. `trace_model` calls the model first, if it can with an
+        # unknown batch size, and there a first axis of known size is not the batch.
         self._batched: dict[str, bool] = {}
 
     def applied(self, state: PassState) -> AbstractContextManager[None]:
@@ -104,7 +104,9 @@ class RandomDraws:
             elif tf.executing_eagerly() and stream not in self._batched:  # Nothing was traced.
                 batched = first_axis % max(len(batch.positions), 1) == 0
             else:
-                batched = self._batched.setdefault(stream, not isinstance(first_axis, int))
+                rows = batch.positions.shape[0]
+                is_batch = not isinstance(first_axis, int) or bool(rows and first_axis % rows == 0)
+                batched = self._batched.setdefault(stream, is_batch)
             positions = batch.positions if batched else tf.zeros(1, tf.int32)
             trim = batch.trim if batched or not batch.trim else batch.trim.for_all_rows()
             key = keys[layer] if keys else stream
