@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gacli.assembly.position import Position
 from gacli.config.recipe import recipe as recipe_of
 from gacli.errors import UserError
 from gacli.runs.folder import RunFolder
@@ -127,7 +126,7 @@ def test_a_damaged_checkpoint_is_skipped(folder, name, damage):
     damage(folder.checkpoints / "step-000000008" / name)
     notices = []
     arrays = Checkpoints(folder.checkpoints, keep=3).read_newest(notices.append)
-    assert Position.from_array(arrays["position"]).step == 6
+    assert json.loads(arrays["position"].tobytes())["step"] == 6
     assert ["step-000000008 is damaged; using step-000000006" in n.text for n in notices] == [True]
 
 
