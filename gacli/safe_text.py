@@ -24,10 +24,10 @@ _SECRET_PARAMETER = (
 def _uri_patterns(ends: str) -> list[re.Pattern[str]]:
     """Patterns whose only group is a secret. A URI ends at any of the characters in `ends`."""
     patterns = [
-        # A password runs to the last @, since users leave its own @, / and # unescaped.
-        rf"://[^:/?\[{ends}]{{0,256}}:([^{ends}]{{1,4096}})@",
         # A user without a password is a token on the web, and only a name in a database.
         rf"https?://([^:/?{ends}]{{1,4096}})(?::(?:x-oauth-basic)?)?@",
+        # A password runs to the last @, since users leave its own @, / and # unescaped.
+        rf"://[^:/?\[{ends}]{{0,256}}:([^{ends}]{{1,4096}})@",
         # A whole URI, percent-encoded.
         rf"%3A%2F%2F[\w.-]{{0,256}}%3A([^&{ends}]{{1,4096}})%40",
         rf"[?&#;]{_SECRET_PARAMETER}=([^&{ends}]+)",
@@ -38,9 +38,9 @@ def _uri_patterns(ends: str) -> list[re.Pattern[str]]:
 _IN_TEXT, _IN_VALUE = _uri_patterns(r'\s"<>'), _uri_patterns(r"\n")
 
 
-def shown(text: str) -> str:
+def shown(text: str, environment: Mapping[str, str] = os.environ) -> str:
     """The text with its secrets hidden and its control characters escaped."""
-    return escape_controls(redact(text))
+    return escape_controls(redact(text, environment))
 
 
 def escape_controls(text: str) -> str:
@@ -53,6 +53,12 @@ def secrets_in(value: str) -> list[str]:
     if not re.match(r"\s*[\w+.:-]{1,64}(?:://|%3A%2F%2F)", value, re.I):
         return []
     return [secret for pattern in _IN_VALUE for secret in pattern.findall(value)]
+
+
+def is_token(value: str) -> bool:
+    """Whether the value is long and is that of a secret variable, as `${oc.env:HF_TOKEN}` gives."""
+    names = (name for name, own in os.environ.items() if own == value)
+    return bool(re.fullmatch(r"[\w+/=.-]{16,}", value)) and any(map(_SECRET_VARIABLE.search, names))
 
 
 def redact(text: str, environment: Mapping[str, str] = os.environ) -> str:
@@ -69,7 +75,7 @@ def redact(text: str, environment: Mapping[str, str] = os.environ) -> str:
 
 def _hide_group(match: re.Match[str]) -> str:
     # Punctuation after a URI belongs to the sentence around it.
-    end = match.start(1) + len(match[1].rstrip("'`).,:") or match[1])
+    end = match.start(1) + len(match[1].rstrip("'`).,:\\") or match[1])
     end = end if match.end(1) == match.end() else match.end(1)
     text = match.string
     return text[match.start() : match.start(1)] + HIDDEN + text[end : match.end()]

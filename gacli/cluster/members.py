@@ -16,9 +16,9 @@ class Login:
     username: str | None = None
     port: int | None = None
     key_file: str | None = None
-    setup: str | None = None
+    setup: str | None = field(default=None, repr=False)
     """A shell command that runs first."""
-    environment: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from gacli.cluster.members import (
 from gacli.config.yaml_file import read_yaml
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
+from gacli.safe_text import HIDDEN
 
 NODE_KEYS = ("address", "gpus", "cpus", "chief", "ssh_config", "network_bandwidth")
 SSH_KEYS = ("username", "port", "key_file", "python_venv", "shared_envs")
@@ -115,10 +116,11 @@ def _login(given: Any, where: str, spec: Path) -> Login:
     variables = _keys(group.pop("shared_envs", {}), f"{where}.shared_envs")
     for key, value in (group | variables).items():
         if isinstance(value, list | dict) or "\0" in str(value):
-            raise ValueError(f"{key} in {where} must be one value, not {value!r}")
+            raise ValueError(f"{key} in {where} must be one value")  # It may be a secret.
     for name in variables:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-            raise ValueError(f"'{name}' in {where}.shared_envs is not a variable's name")
+            shown = re.sub(r"(?<=[=:]).+", HIDDEN, name)  # `{TOKEN=secret}` is one name in YAML.
+            raise ValueError(f"'{shown}' in {where}.shared_envs is not a variable's name")
     texts = {key: str(value) for key, value in group.items() if value != ""}
     port = texts.get("port")
     if port is not None and not (port.isdecimal() and 0 < int(port) <= LAST_PORT):

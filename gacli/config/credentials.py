@@ -6,16 +6,16 @@ from typing import Any
 from pydantic import BaseModel
 
 from gacli.errors import UserError
-from gacli.safe_text import secrets_in
+from gacli.safe_text import is_token, secrets_in
 
 
 def refuse_credentials(config: BaseModel, saved: BaseModel | None = None) -> None:
-    """Refuse a URI with a secret in any key, unless the run's `saved` config has it already."""
+    """Refuse a secret in any key, unless the run's `saved` config has it already."""
     stored = set(_texts(saved.model_dump(mode="json"))) if saved else set()
     for key, text in _texts(config.model_dump(mode="json")):
         # MLflow's server takes no query, so whatever stands there is for a gateway.
         has_query = key == "tracker.uri" and text.lower().startswith("http") and "?" in text
-        if (has_query or secrets_in(text)) and (key, text) not in stored:
+        if (has_query or secrets_in(text) or is_token(text)) and (key, text) not in stored:
             remedy = (
                 "Put the address in MLFLOW_TRACKING_URI instead."
                 if key == "tracker.uri"

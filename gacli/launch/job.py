@@ -15,6 +15,7 @@ from gacli.config.schema import Config
 from gacli.errors import GacliError, UserError
 from gacli.launch.display import describe
 from gacli.launch.process.child import Crashed
+from gacli.launch.relay import Relay
 from gacli.launch.resume import plan_resume, read_run
 from gacli.launch.signals import Stop
 from gacli.launch.supervisor import Outcome, Supervisor
@@ -24,7 +25,6 @@ from gacli.runs.files import replacing, writing
 from gacli.runs.folder import RunFolder, resume_command
 from gacli.runs.integrity import checksums
 from gacli.runs.lock import lock_folder
-from gacli.tracking.relay import Relay
 
 
 @dataclass(frozen=True)

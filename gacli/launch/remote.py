@@ -12,7 +12,6 @@ from pydantic import TypeAdapter
 from gacli import __version__
 from gacli.cluster.members import Cluster
 from gacli.cluster.worker_request import WorkerRequest
-from gacli.config.saved import config_from_text
 from gacli.errors import GacliError, UserError
 from gacli.launch.display import describe
 from gacli.launch.process.child import WorkerExit
@@ -20,6 +19,7 @@ from gacli.launch.process.parent import warm_up
 from gacli.launch.process.ssh import encode_exit
 from gacli.launch.signals import Stop, stop_on_signals
 from gacli.launch.supervisor import Supervisor
+from gacli.runs.config_file import config_from_text
 from gacli.runs.events import Event, Notice, Started
 
 

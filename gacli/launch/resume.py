@@ -21,7 +21,7 @@ from gacli.runs.folder import RunFolder, outputs_root, resume_command
 from gacli.runs.integrity import describe_lost_file, find_damage, find_data_info_damage
 from gacli.runs.migrations import adopt_released_defaults, format_1_folder_name
 from gacli.runs.trust import Risk, remember, require_trust, risk_in_address, risks_in_config
-from gacli.tracking.state import read_state
+from gacli.tracking.record import read_state
 
 
 def auto_folder(config: Config) -> RunFolder:

@@ -14,6 +14,7 @@ from gacli.cluster.members import Cluster
 from gacli.cluster.nvidia import may_have_gpus
 from gacli.cluster.worker_request import Cancellation, WorkerRequest
 from gacli.config.compose import compose
+from gacli.config.credentials import refuse_credentials
 from gacli.config.hydra.overrides import key_of
 from gacli.config.keys import has_tag
 from gacli.config.schema import Config
@@ -115,6 +116,8 @@ def _config_for_resume(folder: RunFolder, overrides: list[str]) -> Config:
             f"A resume continues in {folder.path}, so run_dir cannot be set. To branch off, copy "
             "the folder and resume the copy."
         )
+    if overrides:
+        refuse_credentials(config, saved=read_config(folder.config))
     for warning in check_capacity(config, may_have_gpus()):
         Screen().say(f"Warning: {warning}")
     return config

@@ -1,4 +1,4 @@
 """Copies a run's folder to MLflow or W&B, from a process of its own that training never waits for.
 
-`relay.py` starts and watches that process, and `upload.py` is its main module.
+`launch/relay.py` starts and watches that process, and `upload.py` is its main module.
 """

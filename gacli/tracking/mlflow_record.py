@@ -1,5 +1,7 @@
 """A run's record in MLflow. A sweep is a parent run, with its jobs nested under it."""
 
+import hashlib
+import itertools
 import json
 import os
 import re
@@ -14,8 +16,8 @@ from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
 from gacli.config.recipe import dotted
-from gacli.tracking.record import DEFAULT_PROJECT, Row, Subject
-from gacli.tracking.state import State, read_state
+from gacli.safe_text import redact
+from gacli.tracking.record import DEFAULT_PROJECT, Row, State, Subject, read_state
 
 STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 MAX_KEY_LENGTH, MAX_VALUE_LENGTH = 240, 6000
@@ -25,6 +27,7 @@ class MlflowRecord:
     def __init__(self, subject: Subject, state: State) -> None:
         # MLflow's own retries take minutes, and `upload.py` tries again anyway.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+        os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
         given = subject.tracker.uri or os.environ.get("MLFLOW_TRACKING_URI")
         uri = given or state.uri or mlflow.get_tracking_uri()
         mlflow.set_tracking_uri(uri)  # Artifacts are sent to the global one.
@@ -39,8 +42,8 @@ class MlflowRecord:
         self._client.update_run(self._id, "RUNNING", subject.tracker.run_name)
         self._log_config(subject, run.data.params)
 
-        public = re.sub(r"//[^/]*@", "//", uri)
-        state.uri = uri if uri == public else None
+        state.uri = uri if redact(uri) == uri else None
+        public = re.sub(r"//[^/]*@", "//", redact(uri))
         page = f"{public.rstrip('/')}/#/experiments/{run.info.experiment_id}/runs/{self._id}"
         self.location = page if uri.startswith("http") else f"MLflow run {self._id} in {public}"
 
@@ -54,7 +57,7 @@ class MlflowRecord:
         return run if run and run.info.lifecycle_stage == "active" else None
 
     def _create(self, subject: Subject) -> Any:
-        name = subject.tracker.project or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        name = subject.tracker.project
         if subject.sweep is None:
             return self._client.create_run(self._experiment(name), run_name=subject.name)
         with FileLock(subject.sweep / ".tracker.lock"):  # Jobs start at the same time.
@@ -69,9 +72,18 @@ class MlflowRecord:
         return self._client.create_run(experiment, tags=tags, run_name=subject.name)
 
     def _experiment(self, name: str | None) -> str:
+        """The id of the experiment with that name, or of the one that MLflow's variables name."""
+        name = name or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        if not name and (chosen := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            name = self._client.get_experiment(chosen).name
         name = name or DEFAULT_PROJECT
-        found = self._client.get_experiment_by_name(name)
-        return found.experiment_id if found else self._client.create_experiment(name)
+        # A deleted experiment keeps its name and takes no run. Restoring it would undo the user's
+        # deletion, so the run goes to a namesake.
+        for candidate in itertools.chain([name], (f"{name} ({n})" for n in itertools.count(2))):
+            found = self._client.get_experiment_by_name(candidate)
+            if found is None or found.lifecycle_stage == "active":
+                break
+        return found.experiment_id if found else self._client.create_experiment(candidate)
 
     def _log_config(self, subject: Subject, logged: Mapping[str, str]) -> None:
         """A parameter cannot change, so what a resume changes becomes a tag."""
@@ -106,21 +118,18 @@ class MlflowRecord:
 
     def close(self, status: str, step: int, figures: Mapping[str, float]) -> None:
         latest = self._client.get_run(self._id).data.metrics
-        self.log(
-            [
-                (
-                    step,
-                    {
-                        name: value
-                        for name, value in figures.items()
-                        if latest.get(_key(name)) != value
-                    },
-                )
-            ]
-        )
+        new = {name: value for name, value in figures.items() if latest.get(_key(name)) != value}
+        self.log([(step, new)])
         self._client.set_terminated(self._id, STATUSES[status])
 
 
 def _key(name: str) -> str:
-    """MLflow refuses most punctuation, and a figure's name may hold a user's class name."""
-    return re.sub(r"[^\w.\- :/]|(?<![^/])[./]|/$", "_", name[:MAX_KEY_LENGTH])
+    """A key that MLflow takes. It refuses most punctuation, which a class's name may have.
+
+    A name that had to change gets a hash, so that `<50` and `>50` keep a curve each.
+    """
+    key = re.sub(r"[^\w.\- :/]|(?<![^/])[./]|/$", "_", name[:MAX_KEY_LENGTH])
+    if key == name:
+        return key
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
+    return f"{key[: MAX_KEY_LENGTH - 1 - len(digest)]}-{digest}"

@@ -23,8 +23,8 @@ from gacli.config.schema.tracker import TrackerConfig
 from gacli.runs.folder import RunFolder
 from gacli.runs.report import write_run_report
 from gacli.runs.sweep_folder import SweepFolder
-from gacli.tracking.record import Record, Row, Subject
-from gacli.tracking.state import read_state
+from gacli.safe_text import redact
+from gacli.tracking.record import Record, Row, Subject, read_state
 
 RECORDS = {
     "mlflow": "gacli.tracking.mlflow_record:MlflowRecord",
@@ -35,6 +35,7 @@ RETRY_SECONDS = 10
 REPORT_SECONDS = 10
 ROWS_AT_ONCE = 200
 SLOWEST_BYTES_PER_SECOND = 10**6
+CLEANED_COPIES = ".uploads"
 MODEL_SUFFIXES = (".keras", ".npz")
 
 
@@ -61,6 +62,14 @@ class MetricsTail:
 
 def _numbers(fields: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(value) for name, value in fields.items() if isinstance(value, int | float)}
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item) for item in value]
+    return redact(value) if isinstance(value, str) else value
 
 
 class Uploader:
@@ -106,7 +115,7 @@ class Uploader:
         return self._record
 
     def _subject(self) -> Subject:
-        path, keys = self._folder.path, read_mapping(self._folder.config)
+        path, keys = self._folder.path, _redacted(read_mapping(self._folder.config))
         keys.pop("tracker", None)
         sweep = path.parent if SweepFolder(path.parent).command.exists() else None
         name = self._config.run_name or (f"{sweep.name}/{path.name}" if sweep else path.name)
@@ -126,7 +135,7 @@ class Uploader:
         }
         for file in sorted(sizes, key=sizes.__getitem__):
             self._send(extra_seconds=sizes[file] / SLOWEST_BYTES_PER_SECOND)
-            record.upload(file)
+            record.upload(self._without_secrets(file))
         # W&B sends its files only now. `loss` is the last epoch's, which is logged as `epoch_loss`.
         self._send(extra_seconds=sum(sizes.values()) / SLOWEST_BYTES_PER_SECOND)
         figures = {
@@ -137,11 +146,26 @@ class Uploader:
         self._state.closed_at = written_at
         self._state.save()
 
+    def _without_secrets(self, file: Path) -> Path:
+        """The file, or a cleaned copy. The config or the log of an older run may hold a secret."""
+        folder = self._folder
+        if file not in (folder.config, folder.log, folder.result, folder.report):
+            return file
+        text = file.read_text("utf-8", "replace")
+        if (cleaned := redact(text)) == text:
+            return file
+        # The copy stays, because an offline W&B record only links to its files.
+        copy = folder.path / CLEANED_COPIES / file.name
+        copy.parent.mkdir(exist_ok=True)
+        copy.write_text(cleaned, "utf-8")
+        return copy
+
     def _warn(self, error: Exception, is_last: bool) -> None:
         if is_last or not self._has_warned:
-            traceback.print_exc()
+            with suppress(OSError):  # The parent, which reads this stream, may have been killed.
+                traceback.print_exc()
         if not self._has_warned:
-            cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+            cause = " ".join(redact(f"{type(error).__name__}: {error}").split())[:300]
             effect = "" if is_last else " Training goes on, and the tracker is tried again."
             self._send(text=f"tracker={self._config.name} failed. {cause}{effect}", warning=True)
         self._has_warned = True

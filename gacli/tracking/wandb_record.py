@@ -7,21 +7,24 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import wandb
+from wandb.apis.public import RunNotFoundError
 
-from gacli.tracking.record import DEFAULT_PROJECT, Row, Subject
-from gacli.tracking.state import State
+from gacli.tracking.record import DEFAULT_PROJECT, Row, State, Subject
 
 
 class WandbRecord:
     def __init__(self, subject: Subject, state: State) -> None:
         tracker = subject.tracker
+        project = tracker.project or os.environ.get("WANDB_PROJECT") or DEFAULT_PROJECT
+        if state.id and not tracker.offline and _is_gone(f"{project}/{state.id}"):
+            state.id = state.closed_at = None
         if state.closed_at is None:
             # W&B sends in the background, so only a clean close shows what arrived. It drops the
             # steps that it already has.
             state.step = 0
         state.id = state.id or uuid.uuid4().hex[:12]
         self._run = wandb.init(
-            project=tracker.project or os.environ.get("WANDB_PROJECT") or DEFAULT_PROJECT,
+            project=project,
             id=state.id,
             resume="allow",
             name=subject.name,
@@ -46,3 +49,16 @@ class WandbRecord:
     def close(self, status: str, step: int, figures: Mapping[str, float]) -> None:
         self._run.summary.update({**figures, "status": status})
         self._run.finish(exit_code=int(status == "failed"))
+
+
+def _is_gone(path: str) -> bool:
+    """Whether the server lacks the run. Given a deleted run's id, `init` retries until it fails."""
+    if wandb.setup().settings.mode in ("offline", "dryrun", "disabled"):
+        return False
+    try:
+        wandb.Api().run(path)
+    except (RunNotFoundError, wandb.errors.CommError) as error:
+        if isinstance(getattr(error, "exc", error), RunNotFoundError):
+            return True
+        raise
+    return False

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from keras.layers import ReversibleEmbedding
 
 from gacli import GacliError, train
 from gacli.data import DataInfo
@@ -90,6 +91,19 @@ def test_several_inputs_with_attention_gelu_and_mixed_precision(gacli):
     model.set_weights(run.model.get_weights())
     for found in exported(gacli, "input  words: int32 [batch, 7]", **x):
         np.testing.assert_allclose(found["logits"], model(x), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_tied_embedding_is_stored_once(gacli):
+    words, table = keras.Input((7,), dtype="int32", name="words"), ReversibleEmbedding(4001, 64)
+    logits = table(keras.layers.Dense(64)(table(words)), reverse=True)
+    model = keras.Model(words, keras.layers.Dense(3)(keras.ops.mean(logits, axis=1)))
+    x = tokens(5)[0]
+    run = train(QUICK, model, (x, np.arange(5) % 3))
+    for found in exported(gacli, "input  inputs: int32 [batch, 7]", inputs=x):
+        np.testing.assert_allclose(found["logits"], run.model(x), atol=1e-5)
+    for suffix in SUFFIXES.values():
+        assert Path(f"run/model.{suffix}").stat().st_size < 1.1 * 4 * model.count_params(), suffix
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -29,6 +30,7 @@ from tests.launch.recipe import WIDE, drift, mishap, overrides, result, write_da
 
 pytestmark = pytest.mark.slow
 
+SECRET = "hf_0123456789"
 AWKWARD = 'it\'s "$(touch ran)"; `touch ran` & données'
 
 
@@ -89,12 +91,12 @@ def spec(sshd, tmp_path):
 def test_the_chief_starts_restarts_and_labels_a_worker(gacli, spec, reference, tmp_path):
     data = write_data(tmp_path / f"{AWKWARD}.npz")
     plan = mishap("kill", step=7, worker=1, once=tmp_path / "killed")
-    cluster = spec("echo activated", MISHAP=plan, SAID=AWKWARD)
+    cluster = spec("echo activated", MISHAP=plan, SAID=f"{AWKWARD} {SECRET}", HF_TOKEN=SECRET)
     run = gacli("train", *overrides(data), cluster, "run_dir=run", "max_restarts=1")
     assert run.code == 0, run.output
     label = r"\[worker 1 \(localhost:\d+\)\] "
     assert re.search(label + "activated", run.output)
-    assert re.search(label + re.escape(AWKWARD), run.output)
+    assert re.search(label + re.escape(f"{AWKWARD} ***"), run.output)
     assert re.search(label + ".*Started server", Path("run/train.log").read_text())
     assert "(1 of 1)" in run.output and result("run")["resumed_from_step"] == 6
     assert drift("run", reference) < 1e-4
@@ -109,10 +111,13 @@ def test_auto_restarts_every_host_with_the_finer_split(gacli, spec, tiny):
 
 
 def test_a_killed_chief_takes_its_workers_with_it(spec, sshd, tiny, tmp_path):
-    cluster = spec(MISHAP=mishap("wait", step=1, worker=1, once=tmp_path / "reached"))
+    plan = mishap("wait", step=1, worker=1, once=tmp_path / "reached")
+    cluster = spec(MISHAP=plan, HF_TOKEN=SECRET)
     with running([*GACLI, "train", *tiny, cluster], cwd=tmp_path) as chief:
         worker = wait_for_mishap(tmp_path / "reached", chief)
         family = descendants(chief.pid) + descendants(sshd[0].pid)
+        assert psutil.Process(worker).environ()["HF_TOKEN"] == SECRET
+        assert not [pid for pid in family if SECRET in " ".join(psutil.Process(pid).cmdline())]
     assert worker in family
     wait_until(lambda: not any(map(is_alive, family)), seconds=20)
 

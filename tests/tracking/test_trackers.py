@@ -1,6 +1,7 @@
 """Real runs, logged to a real MLflow server on loopback and to W&B offline."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -8,11 +9,15 @@ import struct
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from gacli.config.compose import compose
+from gacli.config.credentials import refuse_credentials
 from gacli.config.schema.tracker import TrackerConfig
-from gacli.tracking.state import State, read_state
+from gacli.errors import UserError
+from gacli.tracking.record import State, Subject, read_state
 from gacli.tracking.upload import MetricsTail
 from tests.launch import recipe
 from tests.launch.processes import free_ports, is_listening, serving, wait_until
@@ -210,10 +215,104 @@ def test_a_missing_extra_exits_2_before_training(gacli, monkeypatch, name):
     assert not Path("outputs").exists()
 
 
-def test_a_password_never_reaches_the_runs_folder(gacli):
-    finished = gacli("train", "tracker=mlflow", "tracker.uri='http://ann:secret@127.0.0.1:9'")
-    assert finished.code == 2 and "MLFLOW_TRACKING_URI" in finished.output
-    assert "secret" not in finished.output and not Path("outputs").exists()
+@pytest.mark.parametrize(
+    "override",
+    [
+        "tracker.uri='http://ann:Hunter2@127.0.0.1:9'",
+        "tracker.uri='https://Hunter2@127.0.0.1:9'",
+        "tracker.uri='http://127.0.0.1:9?t=Hunter2'",
+        "tracker.uri='postgresql://ann@127.0.0.1:9/db?password=Hunter2'",
+        "callbacks=[{_target_:keras.callbacks.RemoteMonitor,root:'http://a:Hunter2@127.0.0.1:9'}]",
+        "tracker.run_name=${oc.env:HF_TOKEN}",
+    ],
+)
+def test_a_config_with_a_secret_is_refused(gacli, override, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_Hunter2_0123456789")
+    for command in (["train"], ["train", "-m", "seed=1,2"]):
+        finished = gacli(*command, "tracker=mlflow", override, "--dry-run")
+        assert finished.code == 2 and "holds a password or a token" in finished.output
+        assert "Hunter2" not in finished.output
+
+
+def test_a_resume_takes_no_new_secret_but_goes_on_with_a_stored_one():
+    stored = compose(["tracker=mlflow", "tracker.uri='https://token@127.0.0.1:9'"])
+    refuse_credentials(stored, saved=stored)
+    with pytest.raises(UserError, match="MLFLOW_TRACKING_URI"):
+        refuse_credentials(stored, saved=compose([]))
+
+
+@pytest.mark.slow
+def test_no_secret_reaches_the_terminal_the_folder_or_the_server(gacli, tiny, server, monkeypatch):
+    """The server is first missing. The run's log then gains a line as an older gacli wrote them."""
+    login = "http://ann:Hunter%402@"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"{login}127.0.0.1:{free_ports(1)[0]}")
+    failed = gacli("train", *tiny, "epochs=1", "tracker=mlflow", "tracker.project=secret")
+    assert "tracker=mlflow failed" in failed.output and "Hunter" not in failed.output
+    assert "ann:***@" in Path("run/train.log").read_text()
+    assert not files_with(b"Hunter", Path("run"))
+
+    with Path("run/train.log").open("a") as log:
+        print("Cannot reach postgresql://ann:Hunter3@db/runs", file=log)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri.replace("http://", login))
+    sent = gacli("resume", "run")
+    assert f"Logging to {server.uri}/#/" in sent.output and "Hunter" not in sent.output
+    assert not files_with(b"Hunter%", Path("run")) and not files_with(b"Hunter", server.store)
+    assert files_with(b"postgresql://ann:***@db/runs", server.store)
+
+
+def files_with(content, folder):
+    return [path for path in folder.rglob("*") if path.is_file() and content in path.read_bytes()]
+
+
+def open_record(kind, folder, state=None, **keys):
+    config = TrackerConfig(**keys)
+    subject = Subject(tracker=config, name="run", keys={}, sweep=None)
+    return kind(subject, state or read_state(folder, config))
+
+
+@pytest.mark.slow
+def test_mlflow_keeps_curves_apart_and_finds_a_live_experiment(server, tmp_path, monkeypatch):
+    from gacli.tracking.mlflow_record import MlflowRecord
+
+    monkeypatch.setattr("os.environ", os.environ.copy())
+    os.environ["MLFLOW_EXPERIMENT_ID"] = server.client.create_experiment("by id")
+    names = ["f1/<50", "f1/>50", "f1/_50", "a" * 300, "a" * 301, "../x", "._/x", "a//b", "a/_b"]
+    record = open_record(MlflowRecord, tmp_path, name="mlflow", uri=server.uri)
+    record.log([(1, {name: number for number, name in enumerate(names)})])
+    metrics = runs_in(server, "by id")["run"].data.metrics
+    assert sorted(metrics.values()) == list(range(len(names))) and metrics["f1/_50"] == 2
+
+    server.client.delete_experiment(os.environ["MLFLOW_EXPERIMENT_ID"])
+    open_record(MlflowRecord, tmp_path, name="mlflow", uri=server.uri).log([(1, {"loss": 3})])
+    assert runs_in(server, "by id (2)")["run"].data.metrics == {"loss": 3}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_deleted_wandb_run_gets_a_new_record_with_every_step(tmp_path, monkeypatch, is_deleted):
+    """The server's answer is a stand-in, raised through W&B's own wrapper."""
+    wandb = pytest.importorskip("wandb")
+    from wandb.apis.normalize import normalize_exceptions
+
+    from gacli.tracking.wandb_record import RunNotFoundError, WandbRecord
+
+    for name in ("setup", "init", "Api"):
+        monkeypatch.setattr(wandb, name, mock.MagicMock())
+    wandb.init.return_value.dir = "files"
+    answer = mock.Mock(side_effect=RunNotFoundError("Could not find run") if is_deleted else None)
+    wandb.Api.return_value.run = normalize_exceptions(lambda path: answer(path))
+    state = State(tracker="wandb", project="p", folder=tmp_path, id="old", step=9, closed_at=1)
+    open_record(WandbRecord, tmp_path, state, name="wandb", project="p")
+    answer.assert_called_once_with("p/old")
+    assert (wandb.init.call_args.kwargs["id"] == "old", state.step) == (
+        (False, 0) if is_deleted else (True, 9)
+    )
+
+
+@pytest.mark.parametrize("key", ["project=team/x", f"project={'x' * 129}", f"tags={'x' * 65}"])
+def test_a_name_that_wandb_would_refuse_is_refused_before_training(gacli, key):
+    finished = gacli("train", "tracker=wandb", f"tracker.{key}", "--dry-run")
+    assert finished.code == 2 and "W&B takes" in finished.output
 
 
 def test_the_tail_skips_repeated_steps_and_waits_for_whole_lines(tmp_path):

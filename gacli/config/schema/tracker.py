@@ -1,5 +1,6 @@
 """The `tracker` group."""
 
+import os
 import re
 from typing import Annotated, Literal
 
@@ -12,6 +13,7 @@ from gacli.config.schema.tags import Layout, Needs
 from gacli.errors import UserError
 
 Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+WANDB_PROJECT_LENGTH, WANDB_TAG_LENGTH = 128, 64
 ANY_TRACKER = Needs("name", "mlflow", "wandb")
 
 
@@ -34,10 +36,23 @@ class TrackerConfig(Section):
     """How long the tracker may be silent before a run that has ended stops waiting for it."""
 
     def check_files(self) -> None:
-        if re.search("//[^/]*:[^/]*@", self.uri or ""):
-            raise UserError(
-                "tracker.uri holds a password, which config.yaml and the report would show. Put "
-                "the address in MLFLOW_TRACKING_URI instead."
-            )
+        if self.name == "wandb":
+            self._check_wandb_names()
         if self.name != "none":
             require_extra(f"tracker={self.name}", self.name, modules=[self.name])
+
+    def _check_wandb_names(self) -> None:
+        """W&B would refuse these only once the run trains, and then log nothing."""
+        project = self.project or os.environ.get("WANDB_PROJECT", "")
+        if len(project) > WANDB_PROJECT_LENGTH or re.search(r"[/\\#?%:]", project):
+            raise UserError(
+                f"W&B takes no project '{project}': a name has at most {WANDB_PROJECT_LENGTH} "
+                "characters, and none of / \\ # ? % and :. Choose another with tracker.project. "
+                "A team's name goes in WANDB_ENTITY."
+            )
+        for tag in self.tags:
+            if len(tag) > WANDB_TAG_LENGTH:
+                raise UserError(
+                    f"W&B takes tags of at most {WANDB_TAG_LENGTH} characters, and '{tag}' has "
+                    f"{len(tag)}. Shorten it in tracker.tags."
+                )

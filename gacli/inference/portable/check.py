@@ -3,20 +3,23 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from gacli.config.schema import Config
+from gacli.data.images.codec import ImageCodec
+from gacli.data.table.codec import TableCodec
 from gacli.errors import GacliError, UserError
 from gacli.inference.export import describe, serving_function
 from gacli.inference.load import open_trained
-from gacli.inference.portable.inputs import describe_preprocessing, draw_inputs
 from gacli.models.precision import follow_global_policy
 from gacli.tasks.base import TrainedModel
 
-# Of an output's largest value. Runtimes reorder sums, and approximate some functions.
+# The allowed error, as a share of an output's largest value. Runtimes reorder sums, and
+# approximate some functions.
 TOLERANCE = 1e-3
 # Both formats address their content with 31 bits.
 MAX_BYTES = 2**31
@@ -32,7 +35,7 @@ class Source:
     trained: TrainedModel
     specs: Sequence[tf.TensorSpec]
     call: Callable[..., dict[str, tf.Tensor]]
-    """Takes a tensor for each spec."""
+    """The function to convert, which takes a tensor for each spec."""
 
 
 def open_source(config: Config, model_path: Path, format: str) -> Source:
@@ -92,3 +95,62 @@ def _difference(found: np.ndarray, expected: np.ndarray) -> float:
 
 def summary(error: Exception) -> str:
     return " ".join(str(error).split())[:400].rstrip(".") + "."
+
+
+def draw_inputs(
+    trained: TrainedModel, specs: Sequence[tf.TensorSpec], size: int, generator: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """Draw a random batch with padding and missing values. The training data may be gone."""
+    codec, info = trained.codec, trained.info
+    columns = codec.columns if isinstance(codec, TableCodec) else []
+    images = _image_codecs(trained)  # Their inputs come last.
+    ranges = dict(enumerate((one.serving_range for one in images), len(specs) - len(images)))
+    inputs = {}
+    for index, spec in enumerate(specs):
+        shape = (size, *spec.shape[1:])
+        if index < len(columns):
+            values = _draw_cells(columns[index], size, generator)
+        elif spec.dtype.is_floating:
+            values = generator.uniform(*ranges.get(index, (0, info.pixel_range or 1)), shape)
+        else:
+            # Of several inputs, only one's vocabulary is known, but any has a first two entries.
+            is_known = len(specs) == 1 or isinstance(codec, TableCodec)
+            values = generator.integers(0, (is_known and info.vocabulary_size) or 2, shape)
+            if info.pad_id is not None and len(shape) == 2:
+                values[1:, shape[1] // 2 + 1 :] = info.pad_id
+        inputs[spec.name] = values.astype(spec.dtype.as_numpy_dtype)
+    return inputs
+
+
+def _image_codecs(trained: TrainedModel) -> list[ImageCodec]:
+    codec = trained.codec
+    if isinstance(codec, TableCodec):
+        return list(codec.image_codecs.values())
+    return [codec] if isinstance(codec, ImageCodec) else []
+
+
+def _draw_cells(column: Any, size: int, generator: np.random.Generator) -> np.ndarray:
+    if categories := getattr(column, "categories", None):
+        cells = generator.choice(np.array(categories, object), size)
+        cells[2:] = "never seen"
+    else:
+        cells = generator.normal(column.mean, column.deviation, size)
+        cells[2:] = np.nan
+    return cells
+
+
+def describe_preprocessing(trained: TrainedModel) -> list[str]:
+    """Lines that say what the file does to its inputs, and what its user must do first."""
+    codec, info = trained.codec, trained.info
+    options, lines = info.preprocessing, []
+    if isinstance(codec, TableCodec) and codec.columns:
+        lines.append("Inside: the scaling and encoding of columns. A missing number is NaN.")
+        if any("has_times" in column for column in options["columns"]):
+            lines.append("Not inside: parsing dates. Give them as seconds since 1970.")
+    if images := _image_codecs(trained):
+        lines += dict.fromkeys(image.serving_note for image in images)
+    elif options.get("stored_dtype") == "uint8" and info.pixel_range != 255:
+        lines.append("Not inside: dividing the bytes by 255.")
+    if info.pad_id is not None:
+        lines.append(f"Not inside: the tokenizer. Pad tokens on the right with {info.pad_id}.")
+    return lines or ["The inputs are the model's own, with no preprocessing."]

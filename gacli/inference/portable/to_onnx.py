@@ -2,19 +2,30 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import onnx
 import tensorflow as tf
 import tf2onnx
+from google.protobuf.message import EncodeError
 from tf2onnx.handler import tf_op
 from tf2onnx.onnx_opset import logical
 from tf2onnx.utils import make_name
 
 from gacli.config.schema import Config
-from gacli.inference.portable.check import Arrays, check, open_source, summary, unconvertible
+from gacli.inference.portable.check import (
+    MAX_BYTES,
+    Arrays,
+    Source,
+    check,
+    open_source,
+    summary,
+    unconvertible,
+)
 from gacli.runs.folder import RunFolder
 
 FORMAT = "ONNX"
@@ -25,7 +36,7 @@ def export(config: Config, model_path: Path, destination: Path) -> list[str]:
     """Write the file, and return lines that describe it."""
     source = open_source(config, model_path, FORMAT)
     try:
-        model, _ = tf2onnx.convert.from_function(tf.function(source.call), source.specs, OPSET)
+        model = _convert(source)
     except Exception as error:  # tf2onnx raises whatever its handlers meet.
         raise unconvertible(FORMAT, f"tf2onnx failed. {summary(error)}") from error
     if missing := sorted(set(_unknown_operations(model.graph))):
@@ -35,8 +46,40 @@ def export(config: Config, model_path: Path, destination: Path) -> list[str]:
             axis.dim_param = "batch"
     data_info = RunFolder(model_path.parent).data_info
     onnx.helper.set_model_props(model, {data_info.name: data_info.read_text("utf-8")})
-    destination.write_bytes(model.SerializeToString())
+    destination.write_bytes(_serialized(model))
     return check(source, source.specs, lambda inputs: _run(destination, inputs), FORMAT)
+
+
+def _convert(source: Source) -> onnx.ModelProto:
+    """Convert the model with its embedding tables as inputs, and then store them in the graph.
+
+    tf2onnx would store a constant table a second time, transposed, for a head that is tied to it.
+    """
+    tables = [weight for weight in source.trained.model.weights if weight.name == "embeddings"]
+    specs = [
+        tf.TensorSpec(one.shape, one.dtype, f"gacli_table_{n}") for n, one in enumerate(tables)
+    ]
+    own = len(source.specs)
+
+    def call(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        with keras.StatelessScope(zip(tables, tensors[own:], strict=True)):
+            return source.call(*tensors[:own])
+
+    model, _ = tf2onnx.convert.from_function(tf.function(call), [*source.specs, *specs], OPSET)
+    by_name = {spec.name: table for spec, table in zip(specs, tables, strict=True)}
+    for tensor in [tensor for tensor in model.graph.input if tensor.name in by_name]:
+        values = by_name[tensor.name].numpy()
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, tensor.name))
+        model.graph.input.remove(tensor)
+    return model
+
+
+def _serialized(model: onnx.ModelProto) -> bytes:
+    """The graph may hold constants besides the weights, whose size was checked beforehand."""
+    with suppress(EncodeError):
+        if len(content := model.SerializeToString()) < MAX_BYTES:
+            return content
+    raise unconvertible(FORMAT, "with its constants it passes the 2.1 GB that a file holds.")
 
 
 def _run(path: Path, inputs: Arrays) -> Arrays:

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from gacli.errors import GacliError
+from gacli.launch.process.pipes import without_colours
 from gacli.launch.signals import SCHEDULER_SIGNALS
 from gacli.launch.streams import reopen
 from gacli.runs.events import Event, LoggedMetrics, Notice
@@ -147,7 +148,7 @@ def main(
         target, arguments = pickle.loads(call)
         channel.finish(WorkerExit(value=pkgutil.resolve_name(target)(channel, *arguments)))
     except (Exception, SystemExit) as error:
-        with suppress(OSError):  # The disk may be full.
+        with suppress(OSError):  # The parent, which reads the log's pipe, may have died.
             traceback.print_exc()
         channel.finish(
             WorkerExit(error=error if isinstance(error, GacliError) else _summarise(error))
@@ -164,7 +165,7 @@ def call_without_channel(channel: PipeChannel, target: str, *arguments: Any) -> 
 
 def _summarise(error: BaseException) -> Crashed:
     # TensorFlow's messages hold a traceback of their own, and give the cause after it.
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    lines = [line.strip() for line in without_colours(str(error)).splitlines() if line.strip()]
     if len(lines) > 8:
         lines = [lines[0], "…", *lines[-6:]]
     return Crashed(f"{type(error).__name__}: " + "\n".join(lines))

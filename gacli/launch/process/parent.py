@@ -21,6 +21,7 @@ from gacli.errors import GacliError
 from gacli.launch.display import describe
 from gacli.launch.process import child
 from gacli.launch.process.child import Crashed, Killed, SetSegfaultError, WorkerExit
+from gacli.launch.process.pipes import LogCopier
 from gacli.launch.signals import Stop
 
 # How long a process may take to answer `EXIT`, or to end after a second Ctrl-C.
@@ -79,11 +80,14 @@ class Child:
     ) -> None:
         self._inbox, self._stop = inbox, stop or Stop()
         self._pipe, far_end = _context.Pipe()
-        # A Connection is the public way to hand any descriptor to a child.
-        self._child_ends = [far_end, *(Connection(os.dup(fd)) for fd in (1, log.fileno(), *locks))]
         call = pickle.dumps((target, tuple(arguments)))
+        environment = {**os.environ, **environment}
+        self._errors = LogCopier(log, environment)
+        descriptors = (os.dup(1), self._errors.descriptor, *map(os.dup, locks))
+        # A Connection is the public way to hand any descriptor to a child.
+        self._child_ends = [far_end, *map(Connection, descriptors)]
         self._process = _context.Process(
-            target=child.main, args=(call, {**os.environ, **environment}, *self._child_ends)
+            target=child.main, args=(call, environment, *self._child_ends)
         )
         self._closed = self._is_exiting = False
         # The first start waits seconds for the import, and the caller must stay responsive.
@@ -105,6 +109,7 @@ class Child:
                 self._reader.join(timeout=0.05)
             self._process.kill()
             self._reader.join()
+            self._errors.drain()
         self._pipe.close()
 
     def _seconds_to_exit(self) -> float:

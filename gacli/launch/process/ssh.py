@@ -1,16 +1,14 @@
 """The chief's side of a worker on another host, started through the system's OpenSSH client.
 
-The config travels on the client's stdin, so no shell ever sees an override. The worker ends when
-that stream closes, which it does however the chief ends.
+The config and the SSH group's variables travel on the client's stdin, so no shell expands them and
+no list of processes shows them. The worker ends when that stream closes, however the chief ends.
 """
 
-import collections
 import json
+import os
 import shlex
-import subprocess
 import sys
-import threading
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,16 +17,22 @@ from pydantic import TypeAdapter
 from gacli import __version__, errors
 from gacli.cluster.members import Cluster, Member
 from gacli.cluster.worker_request import WorkerRequest
-from gacli.config.saved import config_to_text
 from gacli.launch.process.child import Crashed, Killed, WorkerExit
 from gacli.launch.process.parent import Inbox
+from gacli.launch.process.pipes import LogCopier, Piped
+from gacli.runs.config_file import config_to_text
+from gacli.safe_text import redact
 
 EXIT_MARK = "\x1egacli-ended "
 """Starts the worker's last line, among whatever the host and the user's code print."""
 SSH_FAILED = 255
 NO_GACLI = 127
-# Each takes its variable parts as arguments, which keeps them out of the script's own text.
-SET_UP = 'eval "$1" </dev/null && shift && exec env "$@"'
+# Reads the setup command and then each NAME=value from stdin, where a NUL ends each of them.
+SET_UP = (
+    'IFS= read -rd "" gacli_line && eval "$gacli_line" </dev/null && '
+    'while IFS= read -rd "" gacli_line && [ "$gacli_line" ]; do export "$gacli_line"; done && '
+    'exec "$@"'
+)
 FIND_PYTHON = (
     'for python; do "$python" -P -c "import gacli" 2>/dev/null && '
     'exec "$python" -P -m gacli.launch.remote; done; '
@@ -40,8 +44,7 @@ def ssh_command(member: Member) -> list[str]:
     login = member.login
     assert login
     pythons = ["python3", sys.executable] if login.setup else [sys.executable, "python3"]
-    variables = [f"{name}={value}" for name, value in login.environment.items()]
-    remote = ["bash", "-c", SET_UP, "gacli", login.setup or "true", *variables]
+    remote = ["bash", "-c", SET_UP, "gacli"]
     remote += ["/bin/sh", "-c", FIND_PYTHON, "gacli", *pythons]
     # A prompt could not be answered, so an unknown host key or a password is an error.
     command = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ServerAliveInterval=15"]
@@ -56,20 +59,9 @@ class Remote:
     def __init__(self, request: WorkerRequest, *, inbox: Inbox, log: IO[bytes]) -> None:
         cluster = request.cluster
         assert cluster and cluster.rank
-        self._name, self._inbox, self._log = cluster.name(cluster.rank), inbox, log
-        self._last_errors: collections.deque[str] = collections.deque(maxlen=8)
-        try:
-            self._ssh = subprocess.Popen(
-                ssh_command(cluster.members[cluster.rank]),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                start_new_session=True,  # Ctrl-C must not cut a worker off before the checkpoint.
-            )
-        except FileNotFoundError as error:
-            raise errors.UserError(
-                "A resource spec with several nodes needs `ssh`. Install the OpenSSH client."
-            ) from error
+        member = cluster.members[cluster.rank]
+        assert member.login
+        self._inbox, self._variables = inbox, member.login.environment
         fields = {
             "version": __version__,
             "config": config_to_text(request.config),
@@ -78,47 +70,36 @@ class Remote:
             ),
             "folder": str(Path.cwd()),
         }
-        self._reader = threading.Thread(target=self._relay, args=(fields,), daemon=True)
-        self._reader.start()
+        variables = [f"{name}={value}" for name, value in self._variables.items()]
+        parts = [member.login.setup or "true", *variables, "", f"{json.dumps(fields)}\n"]
+        self._request = "\0".join(parts)
+        label = f"[{cluster.name(cluster.rank)}] "
+        try:
+            copier = LogCopier(log, {**os.environ, **self._variables}, label)
+            self._ssh = Piped(ssh_command(member), copier)
+        except FileNotFoundError as error:
+            raise errors.UserError(
+                "A resource spec with several nodes needs `ssh`. Install the OpenSSH client."
+            ) from error
+        self._ssh.listen(self._relay)
 
     def close(self) -> None:
-        assert self._ssh.stdin
-        with suppress(OSError):
-            self._ssh.stdin.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._ssh.wait(timeout=2)
-        self._ssh.kill()
-        self._ssh.wait()
+        self._ssh.close(wait_seconds=2)
 
-    def _relay(self, fields: dict[str, object]) -> None:
-        assert self._ssh.stdin and self._ssh.stdout
-        logging = threading.Thread(target=self._copy_to_log, daemon=True)
-        logging.start()
-        with suppress(OSError, ValueError):  # ssh has ended already, and its stderr has the cause.
-            self._ssh.stdin.write(json.dumps(fields).encode() + b"\n")
-            self._ssh.stdin.flush()
-        with self._ssh.stdout as lines:
-            for line in lines:
-                printed, _, encoded_exit = line.decode(errors="replace").partition(EXIT_MARK)
-                if printed.strip():
-                    self._inbox.put((self, printed.rstrip()))
-                if encoded_exit:
-                    logging.join(timeout=1)
-                    self._inbox.put((self, _decode_exit(json.loads(encoded_exit))))
-                    return
-        logging.join(timeout=1)
-        self._inbox.put((self, WorkerExit(error=self._explain(self._ssh.wait()))))
-
-    def _copy_to_log(self) -> None:
-        assert self._ssh.stderr
-        with self._ssh.stderr as lines:
-            for line in lines:
-                self._last_errors.append(line.decode(errors="replace").rstrip())
-                with suppress(OSError, ValueError):
-                    self._log.write(f"[{self._name}] ".encode() + line)
+    def _relay(self, lines: Iterator[str]) -> None:
+        self._ssh.send(self._request)
+        for line in lines:
+            printed, _, encoded_exit = line.partition(EXIT_MARK)
+            if printed.strip():
+                self._inbox.put((self, redact(printed.rstrip(), self._variables)))
+            if encoded_exit:
+                self._ssh.errors.drain()
+                self._inbox.put((self, _decode_exit(json.loads(encoded_exit))))
+                return
+        self._inbox.put((self, WorkerExit(error=self._explain(self._ssh.exit_code()))))
 
     def _explain(self, code: int) -> errors.GacliError:
-        stderr = "".join(f"\n  {line}" for line in self._last_errors)
+        stderr = "".join(f"\n  {line}" for line in self._ssh.errors.last_lines)
         if code == NO_GACLI:
             return errors.UserError(
                 f"Cannot start gacli:{stderr}\nInstall it there, or give the node's SSH group a "

@@ -1,21 +1,18 @@
-"""Starts the process that uploads a run, and passes on what it reports."""
+"""Starts the process that uploads a run to its tracker, and passes on what that reports."""
 
 import json
 import os
 import queue
-import signal
-import subprocess
 import sys
-import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import IO
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, suppress
 
 from gacli.config.schema.tracker import TrackerConfig
+from gacli.launch.process.pipes import LogCopier, Piped
 from gacli.runs.events import Event, Notice, Progress
 from gacli.runs.folder import RunFolder, resume_command
-from gacli.tracking.state import read_state
+from gacli.tracking.record import read_state
 
 # Importing MLflow from a busy network file system can take this long.
 START_SECONDS = 120
@@ -29,7 +26,8 @@ class Relay:
         self, config: TrackerConfig, folder: RunFolder, on_event: Callable[[Event], None]
     ) -> None:
         self._config, self._folder, self._on_event = config, folder, on_event
-        self._process: subprocess.Popen[bytes] | None = None
+        self._uploader: Piped | None = None
+        self._resources = ExitStack()
         self._is_wanted = config.name != "none"
         self._notices: queue.SimpleQueue[Notice] = queue.SimpleQueue()
         self._deadline = 0.0
@@ -46,19 +44,14 @@ class Relay:
         """Upload the rest. `status` is None if the job was refused, and so has nothing to add."""
         if status and self._is_wanted and self._is_behind():
             self._start()
-        if (process := self._process) is None:
-            return
-        assert process.stdin
-        try:
-            with suppress(OSError), process.stdin:
-                process.stdin.write(f"{status or 'failed'}\n".encode())
-            while self._reader.is_alive() and time.monotonic() < self._deadline and not gives_up():
-                self._reader.join(POLL_SECONDS)
+        with self._resources:
+            if self._uploader is None:
+                return
+            self._uploader.send(f"{status or 'failed'}\n")
+            while not self._uploader.is_done(POLL_SECONDS):
                 self._show_notices()
-        finally:
-            with suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)  # W&B has a helper process.
-            process.wait()
+                if time.monotonic() > self._deadline or gives_up():
+                    break
         self._show_notices()
         if not self._is_complete:
             text = (
@@ -78,37 +71,23 @@ class Relay:
         if not self._is_wanted:
             return
         self._is_wanted = False
+        # With -P, a user's mlflow.py or W&B's own wandb/ folder shadows nothing.
+        command = [sys.executable, "-P", "-m", "gacli.tracking.upload"]
         try:
-            with self._folder.log.open("ab") as log:
-                self._process = subprocess.Popen(
-                    # With -P, a user's mlflow.py or W&B's own wandb/ folder shadows nothing.
-                    [
-                        sys.executable,
-                        "-P",
-                        "-m",
-                        "gacli.tracking.upload",
-                        self._folder.path.absolute(),
-                    ],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                    bufsize=0,
-                    start_new_session=True,  # Ctrl-C stops training, and the record is then closed.
-                )
+            log = self._resources.enter_context(self._folder.log.open("ab", buffering=0))
+            uploader = Piped(
+                [*command, str(self._folder.path.absolute())], LogCopier(log, os.environ)
+            )
         except OSError as error:
             self._on_event(Notice(f"Cannot start tracker={self._config.name}: {error}", True))
             return
+        self._uploader = self._resources.enter_context(closing(uploader))
         self._deadline = time.monotonic() + START_SECONDS
-        self._reader = threading.Thread(
-            target=self._listen, args=[self._process.stdout], daemon=True
-        )
-        self._reader.start()
-        assert self._process.stdin
-        with suppress(OSError):
-            self._process.stdin.write(f"{self._config.model_dump_json()}\n".encode())
+        uploader.listen(self._listen)
+        uploader.send(f"{self._config.model_dump_json()}\n")
 
-    def _listen(self, messages: IO[bytes]) -> None:
-        with messages, suppress(ValueError):  # A process that is killed may leave half a line.
+    def _listen(self, messages: Iterator[str]) -> None:
+        with suppress(ValueError):  # A process that is killed may leave half a line.
             for message in map(json.loads, messages):
                 seconds = self._config.timeout_seconds + message.get("extra_seconds", 0)
                 self._deadline = time.monotonic() + seconds
