@@ -10,22 +10,22 @@ import keras
 import tensorflow as tf
 
 import gacli.data
+from gacli.assembly.pixel_range import with_pixel_range
 from gacli.assembly.variables import weights_digest
 from gacli.config.schema import Config
 from gacli.config.schema.datasets.images import ImagesConfig
-from gacli.config.schema.models import FileConfig, HubConfig, ModelConfig, PretrainedConfig
+from gacli.config.schema.models import FileConfig, ModelConfig, PretrainedConfig
 from gacli.config.schema.section import Target
 from gacli.data.arrays import ArrayCodec
-from gacli.data.base import Data, EncoderTokenizer
+from gacli.data.base import Data
 from gacli.data.codec import codec_for
 from gacli.data.splits import digest
-from gacli.models.build import build_model, check_saves, own_tokenizer, trained_image_size
+from gacli.models.build import build_model, check_saves, trained_image_size
 from gacli.models.freeze import freeze
-from gacli.models.hub import converter_notices
 from gacli.models.lora import Lora, add_adapters
 from gacli.models.outputs import OutputSpec, check_vocabulary, probe
+from gacli.models.pretrained import Family, open_family
 from gacli.models.spec import Problem
-from gacli.models.tokenizer import PublishedTokenizer
 from gacli.tasks import make_task
 from gacli.tasks.base import DrawOverlays, Output, Task, WholeSetScorer
 from gacli.tasks.metrics import metric_results
@@ -56,6 +56,8 @@ class Parts:
     outputs: list[Output]
     draw_overlays: DrawOverlays | None
     ignores_padding: bool
+    family: Family | None = None
+    """The preset of `model=hub`."""
     pretrained: bool
     """Whether the model starts from published weights."""
     lora: Lora | None
@@ -72,13 +74,19 @@ def assemble(
     config: Config,
     announce: Callable[[str], None] = lambda message: None,
     kept_preset: Path | None = None,
+    commit: str | None = None,
 ) -> Parts:
-    """Call it inside the strategy's scope. `announce` is told before slow work starts."""
+    """Build the data, the model and the objective. Call it inside the strategy's scope.
+
+    `announce` is told before slow work starts. A run that resumes gives the folder of its copy of
+    the preset and, for workers that lack that folder, the commit that it began with.
+    """
     allow_imports(config)
-    task = make_task(config.task)
-    data = task.fit(load_data(config, kept_preset, announce=announce))
+    task, family = make_task(config.task), open_family(config.model, kept_preset, commit)
+    data = task.fit(load_data(config, family, announce=announce))
     problem = task.problem(data.info)
-    model, outputs = starting_model(config, problem, sample(data)[0])
+    model, outputs = starting_model(config, problem, sample(data)[0], family)
+    data = with_pixel_range(data, model, getattr(config.model, "pixel_range", 1))
     unloadable = check_saves(model)
     lora, start = adapt(model, config, problem)
     freeze(model, config.model.freeze)
@@ -90,10 +98,10 @@ def assemble(
         *([lora.describe()] if lora else []),
         *_unreported(parts.whole_set_metrics, config, data),
         *unloadable,
-        *(converter_notices(config.model, problem) if isinstance(config.model, HubConfig) else []),
+        *(family.notices if family else []),
         *([COMPILED] if model.compiled else []),
     )
-    return replace(parts, data=replace(parts.data, notices=notices), start=start)
+    return replace(parts, data=replace(parts.data, notices=notices), family=family, start=start)
 
 
 def with_objective(
@@ -147,11 +155,13 @@ def reported_metrics(config: Config) -> tuple[list[str], tuple[str, ...], bool]:
     )
 
 
-def starting_model(config: Config, problem: Problem, inputs: Any) -> tuple[keras.Model, OutputSpec]:
+def starting_model(
+    config: Config, problem: Problem, inputs: Any, family: Family | None = None
+) -> tuple[keras.Model, OutputSpec]:
     """The model before any training or adapter, built on `inputs`."""
     # Preparing a dataset may draw random numbers, which must not move the starting weights.
     keras.utils.set_random_seed(config.seed)
-    model = build_model(config.model, replace(problem, base_is_frozen=config.lora.is_on))
+    model = build_model(config.model, replace(problem, base_is_frozen=config.lora.is_on), family)
     return model, outputs_of(model, config.model, problem, inputs)
 
 
@@ -187,19 +197,18 @@ def allow_imports(config: Config) -> None:
         sys.path.insert(0, str(config.import_dir))
 
 
-def load_data(config: Config, kept_preset: Path | None = None, **options: Any) -> Data:
+def load_data(config: Config, family: Family | None = None, **options: Any) -> Data:
     """Open the dataset, with a pretrained model's tokenizer or at its image size."""
-    dataset = config.dataset
+    dataset, family = config.dataset, family or open_family(config.model)
     if isinstance(dataset, ImagesConfig) and dataset.image_size is None:
-        dataset = dataset.model_copy(update={"image_size": trained_image_size(config.model)})
+        size = trained_image_size(config.model, family)
+        dataset = dataset.model_copy(update={"image_size": size})
     task = make_task(config.task)
-    tokenizer = own_tokenizer(config.model, task.embeds, kept_preset)
+    tokenizer = family.tokenizer if family else None
     data = gacli.data.load(
         dataset, task=task.targets, seed=config.seed, tokenizer=tokenizer, **options
     )
-    if not isinstance(tokenizer, EncoderTokenizer | PublishedTokenizer):
-        return data
-    return replace(data, preset_files=tokenizer.files)
+    return replace(data, preset_files=family.files) if family else data
 
 
 def sample(data: Data) -> tuple[Any, Any]:

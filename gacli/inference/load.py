@@ -16,8 +16,9 @@ from gacli.data.base import DataInfo
 from gacli.data.codec import codec_for
 from gacli.errors import UserError
 from gacli.models import file, hub
-from gacli.models.build import build_model, own_tokenizer
+from gacli.models.build import build_model
 from gacli.models.outputs import probe
+from gacli.models.pretrained import Family, open_family
 from gacli.models.spec import Problem
 from gacli.runs.folder import RunFolder
 from gacli.strategies.devices import choose_devices, set_up_devices
@@ -37,15 +38,15 @@ def open_trained(
     tf.config.experimental.enable_tensor_float_32_execution(config.tf32)
     allow_imports(config)
     folder = RunFolder(path.parent)
-    config, task = with_kept_preset(config, folder), make_task(config.task)
+    family, task = open_family(config.model, folder.preset), make_task(config.task)
     info = DataInfo.from_json(folder.data_info.read_text("utf-8"))
     problem = task.problem(info)
-    example = example_inputs(config, info)
-    model = load_model(config, path, problem, example)
+    example = example_inputs(config, info, family)
+    model = load_model(config, path, problem, example, family)
     # A preset's tokenizer may need the network, so it is loaded only to read new texts.
     reads_texts = reads_files and info.vocabulary_size
-    tokenizer = own_tokenizer(config.model, task.embeds) if reads_texts else None
-    source = config.model
+    tokenizer = family.tokenizer if family and reads_texts else None
+    source = with_kept_preset(config, folder).model
     return TrainedModel(
         codec=codec_for(info, tokenizer),
         problem=problem,
@@ -53,6 +54,7 @@ def open_trained(
         example=example,
         outputs=outputs_of(model, config.model, problem, example),
         micro_batch_size=folder.read_result().get("micro_batch_size") or 1,
+        family=family,
         decoder=hub.causal_settings(source, problem) if isinstance(source, HubConfig) else None,
     )
 
@@ -63,33 +65,33 @@ def load_saved(config: Config, path: Path) -> keras.Model:
         return file.load(path)
     allow_imports(config)
     folder = RunFolder(path.parent)
-    config = with_kept_preset(config, folder)
+    family = open_family(config.model, folder.preset)
     info = DataInfo.from_json(folder.data_info.read_text("utf-8"))
     problem = make_task(config.task).problem(info)
-    return load_model(config, path, problem, example_inputs(config, info))
+    return load_model(config, path, problem, example_inputs(config, info, family), family)
 
 
 def with_kept_preset(config: Config, folder: RunFolder) -> Config:
     """Take the tokenizer from the run's own copy, since the published one may change or go."""
-    if not (isinstance(config.model, HubConfig) and folder.preset.is_dir()):
+    if not (isinstance(config.model, HubConfig) and (folder.preset / "tokenizer.json").is_file()):
         return config
     model = config.model.model_copy(update={"preset": str(folder.preset)})
     return config.model_copy(update={"model": model})
 
 
-def example_inputs(config: Config, info: DataInfo) -> Any:
+def example_inputs(config: Config, info: DataInfo, family: Family | None) -> Any:
     if isinstance(config.dataset, Target):  # its inputs may be nested, which `info` does not say
-        return sample(load_data(config))[0]
+        return sample(load_data(config, family))[0]
     several = {name: tf.ones((1, *one["shape"]), one["dtype"]) for name, one in info.inputs.items()}
     return several or tf.ones((1, *info.input_shape), info.input_dtype)
 
 
-def load_model(config: Config, path: Path, problem: Problem, example: Any) -> keras.Model:
+def load_model(
+    config: Config, path: Path, problem: Problem, example: Any, family: Family | None
+) -> keras.Model:
     source = config.model
-    if isinstance(source, HubConfig):
-        is_encoder = problem.vector_size and RunFolder(path.parent).preset.is_dir()
-        if not (is_encoder or hub.causal_settings(source, problem)):  # These have stock layers.
-            hub.keras_hub()
+    if family:
+        family.register_layers()
     # A trained file is read only in safe mode, since trust covers just the files it was built from.
     if not getattr(source, "code", None):
         try:
@@ -100,7 +102,7 @@ def load_model(config: Config, path: Path, problem: Problem, example: Any) -> ke
     # The file refers to code, which safe mode does not run, or keras-hub saved a tied Llama, which
     # it cannot read back. The config says how to build the model.
     keras.config.set_dtype_policy(config.precision)
-    model = build_model(source, problem)
+    model = build_model(source, problem, family)
     probe(model, example, problem.outputs)
     try:
         model.load_weights(path)

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -10,15 +9,14 @@ import keras
 from gacli.config.schema.models import (
     ApplicationConfig,
     FileConfig,
-    HubConfig,
     ModelConfig,
     TransformerConfig,
 )
 from gacli.config.schema.section import Target
 from gacli.errors import UserError
-from gacli.models import application, custom, hub, mixed
+from gacli.models import application, custom, mixed
 from gacli.models.instantiate import describe
-from gacli.models.sentence.preset import JsonTokenizer
+from gacli.models.pretrained import Decoder, Encoder, Family, open_family
 from gacli.models.spec import Problem
 
 # gacli's step takes the place of these, so a model's own version would never run.
@@ -30,46 +28,27 @@ REMEDIES = {
 }
 
 
-def own_tokenizer(
-    config: ModelConfig, embeds: bool = False, kept: Path | None = None
-) -> hub.TextTokenizer | JsonTokenizer | None:
-    """`kept` is where a run has its own copy, since the published one may change."""
-    if not isinstance(config, HubConfig):
-        return None
-    if kept and kept.is_dir():
-        return _kept_tokenizer(config, embeds, kept)
-    if (
-        embeds
-        and config.converter == "auto"
-        and (tokenizer := hub.encoder_tokenizer(config.preset))
-    ):
-        return tokenizer
-    prepare = hub.preparation(config)
-    return prepare if isinstance(prepare, hub.TextTokenizer) else None
+def own_tokenizer(config: ModelConfig, embeds: bool = False) -> Any:
+    family = open_family(config)
+    return family.tokenizer if family else None
 
 
-def _kept_tokenizer(config: HubConfig, embeds: bool, kept: Path) -> Any:
-    copy: Any = own_tokenizer(config.model_copy(update={"preset": str(kept)}), embeds)
-    copy.name = config.preset
-    # The model is built from the published settings, so a resume has to see a change in those.
-    published = getattr(own_tokenizer(config, embeds), "files", {})
-    if "config.json" in published:
-        copy.files = {**copy.files, "config.json": published["config.json"]}
-    return copy
-
-
-def trained_image_size(config: ModelConfig) -> tuple[int, int] | None:
-    if isinstance(config, HubConfig):
-        return getattr(hub.preparation(config), "image_size", None)
+def trained_image_size(config: ModelConfig, family: Family | None) -> tuple[int, int] | None:
+    """The height and width that a pretrained network was trained at."""
+    if family:
+        return family.image_size
     return application.trained_size(config.name) if isinstance(config, ApplicationConfig) else None
 
 
-def build_model(config: ModelConfig, problem: Problem) -> keras.Model:
-    """The model, which if it is subclassed may have no weights until it is first called."""
+def build_model(config: ModelConfig, problem: Problem, family: Family | None = None) -> keras.Model:
+    """Build the model. A subclassed one may have no weights until it is first called.
+
+    `family` is the preset of `model=hub`, if the caller has resolved it already.
+    """
     if isinstance(config, Target):
         model = custom.build(config, problem)
     else:
-        build = Target(_target_=config.target).locate()
+        build: Any = family.build if family else Target(_target_=config.target).locate()
         is_mixed = problem.inputs and not isinstance(config, FileConfig)
         model = mixed.build(config, problem, build) if is_mixed else build(config, problem)
     for method, remedy in REMEDIES.items():
@@ -83,12 +62,8 @@ def build_model(config: ModelConfig, problem: Problem) -> keras.Model:
 
 def is_known_to_ignore_padding(config: ModelConfig, problem: Problem) -> bool:
     """Whether gacli wrote the network, which then masks what follows a text's last token."""
-    if not isinstance(config, HubConfig):
-        return isinstance(config, TransformerConfig)
-    embeds = problem.vector_size and config.converter == "auto"
-    return bool(
-        hub.encoder_preset(config.preset) if embeds else hub.causal_settings(config, problem)
-    )
+    is_native = isinstance(open_family(config), Decoder | Encoder)
+    return is_native or isinstance(config, TransformerConfig)
 
 
 def check_saves(model: keras.Model) -> list[str]:

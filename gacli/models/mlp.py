@@ -6,6 +6,7 @@ from keras import layers
 from gacli.config.schema.models import MlpConfig
 from gacli.errors import UserError
 from gacli.models.spec import Problem, dropout
+from gacli.structure import GraphBlock, Structure, declare
 
 
 def build(config: MlpConfig, problem: Problem) -> keras.Model:
@@ -20,7 +21,12 @@ def build(config: MlpConfig, problem: Problem) -> keras.Model:
     x = layers.Flatten(name="flatten")(inputs)
     if "float" not in problem.input_dtype:
         x = keras.ops.cast(x, "float32")
+    blocks = []
     for number, width in enumerate(config.hidden, start=1):
+        start = x
         x = layers.Dense(width, activation="relu", name=f"dense{number}")(x)
         x = dropout(x, config.dropout, f"dropout{number}")
-    return keras.Model(inputs, problem.head(x), name="mlp")
+        blocks.append(GraphBlock(start, x))
+    # A single block would be computed again at once, which saves no memory.
+    structure = Structure(blocks=blocks if len(blocks) > 1 else ())
+    return declare(keras.Model(inputs, problem.head(x), name="mlp"), structure)

@@ -5,6 +5,7 @@ from keras import layers
 
 from gacli.config.schema.models import ResnetConfig
 from gacli.models.spec import Problem, dropout
+from gacli.structure import GraphBlock, Structure, declare
 
 # Keras's 0.99 leaves the moving statistics far behind for the first several hundred steps.
 MOMENTUM = 0.9
@@ -14,13 +15,15 @@ def build(config: ResnetConfig, problem: Problem) -> keras.Model:
     inputs = problem.input()
     x = problem.with_channels(inputs, "resnet")
     x = layers.ReLU(name="stem_relu")(normalized_conv(x, config.filters[0], 3, 1, "stem"))
+    blocks = []
     for stage, filters in enumerate(config.filters, start=1):
         for block in range(1, config.blocks + 1):
             strides = 2 if stage > 1 and block == 1 else 1
-            x = residual_block(x, filters, strides, f"stage{stage}_block{block}")
+            name = f"stage{stage}_block{block}"
+            blocks.append(GraphBlock(x, x := residual_block(x, filters, strides, name)))
     x = layers.GlobalAveragePooling2D(name="pool")(x)
     x = dropout(x, config.dropout, "head_dropout")
-    return keras.Model(inputs, problem.head(x), name="resnet")
+    return declare(keras.Model(inputs, problem.head(x), name="resnet"), Structure(blocks=blocks))
 
 
 def residual_block(

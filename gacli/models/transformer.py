@@ -6,6 +6,7 @@ from keras import layers, ops
 from gacli.config.schema.models import TransformerConfig
 from gacli.errors import UserError
 from gacli.models.spec import Problem, dropout
+from gacli.structure import GraphBlock, Structure, declare
 
 
 def build(config: TransformerConfig, problem: Problem) -> keras.Model:
@@ -27,17 +28,20 @@ def build(config: TransformerConfig, problem: Problem) -> keras.Model:
     positions = ops.cumsum(ops.ones_like(tokens, dtype="int32"), axis=1) - 1
     x = layers.Embedding(vocabulary_size, config.width, name="token_embedding")(tokens)
     x += layers.Embedding(length, config.width, name="position_embedding")(positions)
+    blocks = []
     for number in range(1, config.layers + 1):
-        x = block(x, config, f"block{number}")
+        blocks.append(GraphBlock(x, x := block(x, config, f"block{number}")))
     x = layers.LayerNormalization(name="final_norm")(x)
 
-    if problem.causal:
-        outputs = layers.Dense(vocabulary_size, dtype="float32", name="head")(x)
-    elif problem.output_shape[:-1] == (length,):  # a target for each token
-        outputs = layers.Dense(problem.output_shape[-1], dtype="float32", name="head")(x)
+    head = None
+    if problem.causal or problem.output_shape[:-1] == (length,):  # a target for each token
+        units = vocabulary_size if problem.causal else problem.output_shape[-1]
+        head = layers.Dense(units, dtype="float32", name="head")
+        outputs = head(x)
     else:
         outputs = problem.head(mean_over_tokens(x, tokens, problem.pad_id))
-    return keras.Model(tokens, outputs, name="transformer")
+    structure = Structure(blocks=blocks, head=head, ignores_padding=True)
+    return declare(keras.Model(tokens, outputs, name="transformer"), structure)
 
 
 def block(x: keras.KerasTensor, config: TransformerConfig, name: str) -> keras.KerasTensor:

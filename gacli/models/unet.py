@@ -6,6 +6,7 @@ from keras import layers
 from gacli.config.schema.models import UnetConfig
 from gacli.errors import UserError
 from gacli.models.spec import Problem, dropout
+from gacli.structure import GraphBlock, Structure, declare
 
 
 def build(config: UnetConfig, problem: Problem) -> keras.Model:
@@ -16,7 +17,13 @@ def build(config: UnetConfig, problem: Problem) -> keras.Model:
             f"model=unet gives an output for each pixel, but the task needs shape {shape} for an "
             f"image of shape {problem.input_shape}. Use data with masks, or model=cnn or resnet."
         )
-    skips = []
+    skips, blocks = [], []
+
+    def convolutions(x: keras.KerasTensor, filters: int, name: str) -> keras.KerasTensor:
+        for part in (f"{name}_a", f"{name}_b"):
+            blocks.append(GraphBlock(x, x := normalized_conv(x, filters, part)))
+        return x
+
     for level, filters in enumerate(config.filters[:-1], start=1):
         skips.append(x := convolutions(x, filters, f"down{level}"))
         x = layers.MaxPooling2D(padding="same", name=f"down{level}_pool")(x)
@@ -24,23 +31,15 @@ def build(config: UnetConfig, problem: Problem) -> keras.Model:
     for level, skip in reversed(list(enumerate(skips, start=1))):
         x = convolutions(joined(x, skip, f"up{level}"), skip.shape[-1], f"up{level}")
     outputs = layers.Conv2D((*shape, 1)[2], 1, dtype="float32", name="head")(x)
-    return keras.Model(inputs, outputs, name="unet")
+    return declare(keras.Model(inputs, outputs, name="unet"), Structure(blocks=blocks))
 
 
-def convolutions(x: keras.KerasTensor, filters: int, name: str) -> keras.KerasTensor:
-    for part in (f"{name}_a", f"{name}_b"):
-        x = layers.Conv2D(
-            filters,
-            3,
-            padding="same",
-            use_bias=False,
-            kernel_initializer="he_normal",
-            name=f"{part}_conv",
-        )(x)
-        # Each image is normalised alone, so a micro-batch of one trains the same weights.
-        x = layers.GroupNormalization(groups=1, name=f"{part}_norm")(x)
-        x = layers.ReLU(name=f"{part}_relu")(x)
-    return x
+def normalized_conv(x: keras.KerasTensor, filters: int, name: str) -> keras.KerasTensor:
+    options = {"padding": "same", "use_bias": False, "kernel_initializer": "he_normal"}
+    x = layers.Conv2D(filters, 3, name=f"{name}_conv", **options)(x)
+    # Each image is normalised alone, so a micro-batch of one trains the same weights.
+    x = layers.GroupNormalization(groups=1, name=f"{name}_norm")(x)
+    return layers.ReLU(name=f"{name}_relu")(x)
 
 
 def joined(x: keras.KerasTensor, skip: keras.KerasTensor, name: str) -> keras.KerasTensor:

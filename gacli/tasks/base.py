@@ -20,6 +20,7 @@ from gacli.models.causal.settings import Settings
 from gacli.models.each_input import EachInput
 from gacli.models.lora import Lora
 from gacli.models.outputs import OutputSpec
+from gacli.models.pretrained import Family
 from gacli.models.spec import InputSpec, Problem
 from gacli.runs.evaluation import ClassFigures
 from gacli.runs.overlays import Overlays
@@ -61,6 +62,8 @@ class TrainedModel:
     outputs: OutputSpec
     micro_batch_size: int
     """Examples that the device is known to hold at once."""
+    family: Family | None = None
+    """The preset of `model=hub`, read from the run's own copy."""
     decoder: Settings | None = None
     """Of a Hugging Face language model that gacli built, and can run with a key-value cache."""
 

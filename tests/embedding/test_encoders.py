@@ -2,25 +2,23 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 
-from gacli.config.schema.models import HubConfig
 from gacli.data.base import Request
 from gacli.data.pairs import PairsCodec
 from gacli.data.targets import Identities
 from gacli.errors import UserError
-from gacli.models import hub
-from gacli.models.build import build_model, own_tokenizer
-from gacli.models.sentence.weights import save_published
+from gacli.models.build import build_model
+from gacli.models.pretrained import open_family
 from gacli.models.spec import Problem
 from gacli.runs.files import write_files
 from tests.embedding.presets import EXPECTED, MINILM, NUMBERS_KEPT, TEXTS, TINY, WORDS, write_tiny
 from tests.harness import LIMIT, drift
+from tests.hub.tiny_models import hub_config
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 safetensors = pytest.importorskip("safetensors.numpy", reason="needs the hub extra")
@@ -28,8 +26,8 @@ safetensors = pytest.importorskip("safetensors.numpy", reason="needs the hub ext
 
 def opened(preset):
     """The untrained model, and `TEXTS` as it takes them."""
-    config = HubConfig(_target_="gacli.models.hub.build", preset=str(preset))
-    tokenizer = own_tokenizer(config, embeds=True)
+    config = hub_config(preset)
+    tokenizer = open_family(config).tokenizer
     request = Request(
         targets=Identities("embedding"),
         seed=0,
@@ -68,11 +66,9 @@ def test_each_family_keeps_its_settings_and_is_written_back_as_it_came(tmp_path,
     model.save(tmp_path / "model.keras")
     assert_expected(keras.saving.load_model(tmp_path / "model.keras")(tokens), family)
 
-    preset = hub.encoder_preset(str(source))
-    write_files(tmp_path / "copy", preset.files())
-    save_published(model, preset, tmp_path / "copy")
-    copy = hub.encoder_preset(str(tmp_path / "copy"))
-    assert replace(copy, name=preset.name) == preset
+    open_family(hub_config(source)).export(model, tmp_path / "copy", tokens.shape[1])
+    copy, same_tokens = opened(tmp_path / "copy")
+    assert_expected(copy(same_tokens), family)
     before, after = (
         safetensors.load_file(tmp_path / n / "model.safetensors") for n in ("source", "copy")
     )
@@ -82,6 +78,24 @@ def test_each_family_keeps_its_settings_and_is_written_back_as_it_came(tmp_path,
         changes_no_vector = "pooler" in name or name.endswith(("key.bias", ".k.bias"))
         assert after[name].shape == values.shape
         assert changes_no_vector or np.array_equal(after[name], values)
+
+
+def test_an_export_gives_and_compares_vectors_as_the_run_did(tmp_path):
+    source, copy = write_tiny(tmp_path / "source", "bert"), tmp_path / "copy"
+    options = {"truncate_dim": 5, "similarity_fn_name": "dot", "prompts": {"query": "the "}}
+    (source / "config_sentence_transformers.json").write_text(json.dumps(options))
+    (source / "1_Pooling/config.json").write_text(
+        '{"pooling_mode": "cls", "include_prompt": false}'
+    )
+    model, tokens = opened(source)
+    expected = np.array(json.loads(EXPECTED.read_text())["bert"])
+    np.testing.assert_allclose(model(tokens), expected[:, :5], atol=1e-5)
+
+    write_files(tmp_path / "kept", open_family(hub_config(source)).files)
+    open_family(hub_config("gone"), tmp_path / "kept").export(model, copy, 9)
+    written = json.loads((copy / "config_sentence_transformers.json").read_text())
+    assert written == options | {"similarity_fn_name": "cosine"}
+    assert json.loads((copy / "1_Pooling/config.json").read_text())["include_prompt"] is False
 
 
 def test_mixed_precision_gives_float32_vectors(tmp_path):
@@ -99,8 +113,8 @@ def test_mixed_precision_gives_float32_vectors(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "distilbert"}, "its model_type is distilbert"),
-        ({"hidden_act": "mish"}, "its hidden_act is mish"),
+        ({"model_type": "electra"}, "its model_type is electra"),
+        ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"pooling": "lasttoken"}, "it pools by lasttoken"),
         ({"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ({"modules": ["Transformer", "Pooling", "Dense"]}, "Transformer, Pooling, Dense"),

@@ -8,32 +8,35 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from gacli.config.schema.models import HubConfig
+from gacli.compat.layers import sublayers
 from gacli.errors import UserError
-from gacli.models import hub
-from gacli.models.build import build_model, own_tokenizer
-from gacli.models.causal import cache
-from gacli.models.causal.names import linear_layers
-from gacli.models.causal.weights import save_published
+from gacli.models.build import build_model
 from gacli.models.freeze import freeze
+from gacli.models.pretrained import decoder, open_family
 from gacli.models.spec import Problem
 from tests.hub import tiny_models
 from tests.hub.make_expected import EXPECTED, PUBLISHED, TEXT, sampled
-from tests.hub.tiny_models import CONFIGS, TOKENS
+from tests.hub.tiny_models import CONFIGS, TOKENS, hub_config
 
 pytestmark = pytest.mark.hub
 safetensors = pytest.importorskip("safetensors.numpy", reason="needs the hub extra")
-
-
-def hub_config(preset, **keys):
-    return HubConfig(_target_="gacli.models.hub.build", preset=str(preset), **keys)
 
 
 def build(preset, length=TOKENS.size, **keys):
     shapes = {"input_shape": (length,), "target_shape": (length,), "input_dtype": "int32"}
     problem = Problem(task="language_model", causal=True, vocabulary_size=264, **shapes)
     config = hub_config(preset, **keys)
-    return build_model(config, problem), hub.causal_settings(config, problem)
+    family = open_family(config)
+    return build_model(config, problem, family), family
+
+
+def own_tokenizer(config):
+    return open_family(config).tokenizer
+
+
+def linear_layers(model):
+    layers = sublayers(model)
+    return {layer.name: layer for layer in layers if isinstance(layer, keras.layers.Dense)}
 
 
 def edit(path, **changes):
@@ -42,7 +45,7 @@ def edit(path, **changes):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_family_matches_transformers_and_saves_as_it_loaded(name, tmp_path):
-    model, settings = build(tiny_models.write(name, tmp_path / "preset", shards=3))
+    model, family = build(tiny_models.write(name, tmp_path / "preset", shards=3))
     logits = model(TOKENS).numpy()
     np.testing.assert_allclose(sampled(logits), np.load(EXPECTED)[name], atol=2e-5)
     any_size = tf.function(model, input_signature=[tf.TensorSpec((None, None), tf.int32)])
@@ -51,19 +54,19 @@ def test_a_family_matches_transformers_and_saves_as_it_loaded(name, tmp_path):
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     np.testing.assert_array_equal(loaded(TOKENS), logits)
-    save_published(loaded, settings, tmp_path)
-    written = safetensors.load_file(tmp_path / "model.safetensors")
+    family.export(loaded, tmp_path / "hf", TOKENS.size)
+    written = safetensors.load_file(tmp_path / "hf/model.safetensors")
     written = {key.removeprefix("transformer."): values for key, values in written.items()}
     np.testing.assert_equal(written, tiny_models.weights(CONFIGS[name]))
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "gpt2"])
 def test_the_cache_gives_the_logits_of_the_whole_text(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "PROMPT_CHUNK", 3)
-    model, settings = build(tiny_models.write(name, tmp_path))
+    monkeypatch.setattr(decoder, "PROMPT_CHUNK", 3)
+    model, family = build(tiny_models.write(name, tmp_path))
     tokens, whole = TOKENS[0].tolist(), model(TOKENS)[0]
-    limited = settings.model_copy(update={"max_position_embeddings": len(tokens)})
-    next_logits = cache.CachedPredictor(limited, model)
+    family.config = family.config.model_copy(update={"max_position_embeddings": len(tokens)})
+    next_logits = decoder.CachedPredictor(family, model)
     for count in (7, 8, 9, 9, 1, 12):  # It goes on, repeats and starts again.
         np.testing.assert_allclose(next_logits(tokens[:count]), whole[count - 1], atol=2e-5)
     moved = model(np.array([[*tokens[1:], 5]]))[0, -1]
@@ -73,14 +76,14 @@ def test_the_cache_gives_the_logits_of_the_whole_text(name, tmp_path, monkeypatc
 def test_mixed_precision_keeps_the_logits_in_float32(tmp_path):
     keras.config.set_dtype_policy("mixed_bfloat16")
     try:
-        model, settings = build(tiny_models.write("qwen3", tmp_path))
+        model, family = build(tiny_models.write("qwen3", tmp_path))
     finally:
         keras.config.set_dtype_policy("float32")
     assert {layer.compute_dtype for layer in linear_layers(model).values()} == {"bfloat16"}
     logits, expected = model(TOKENS).numpy(), np.load(EXPECTED)["qwen3"]
     assert logits.dtype == np.float32
     np.testing.assert_allclose(sampled(logits), expected, atol=0.1)
-    last = cache.CachedPredictor(settings, model)(TOKENS[0].tolist())
+    last = decoder.CachedPredictor(family, model)(TOKENS[0].tolist())
     np.testing.assert_allclose(sampled(last), expected[0, -1], atol=0.1)
 
 
@@ -149,12 +152,12 @@ def test_random_weights_need_no_file_and_differ_by_layer(tmp_path):
 def test_the_tokenizer_offers_its_template_special_tokens_and_offsets(tmp_path):
     folder = tiny_models.write("qwen2", tmp_path)
     named = [{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}]
-    edit(folder / "tokenizer_config.json", chat_template=named, unk_token={"content": "he"})
+    edit(folder / "tokenizer_config.json", chat_template=named, unk_token={"content": "in"})
     (folder / "generation_config.json").write_text('{"eos_token_id": [0, 2]}')
     tokenizer = own_tokenizer(hub_config(folder))
     assert tokenizer.chat_template == "b"
     assert tokenizer.special_tokens["eos_token"] == "<|im_end|>"
-    assert tokenizer.special_tokens["unk_token"] == "he"
+    assert tokenizer.special_tokens["unk_token"] == "in"
     assert (tokenizer.start_id, tokenizer.end_id, tokenizer.pad_id) == (None, 2, 0)
     assert tokenizer.stop_ids == {0, 2}
     ids, offsets = tokenizer.encode_with_offsets("é the<|im_end|>")
@@ -216,8 +219,13 @@ def test_a_run_keeps_its_tokenizer_and_settings(gacli, lines):
     assert resumed.code == 0, resumed.output
     assert kept == {name: Path("run", name).read_bytes() for name in kept}
     edit(preset / "config.json", layer_norm_epsilon=1.0)
-    refused = gacli("resume", "run", "max_steps=4")
+    assert gacli("resume", "run", "max_steps=4").code == 0
+    assert keras.saving.load_model("run/model.keras").get_layer("transformer.ln_f").epsilon == 0.02
+    config = Path("run/preset/config.json").read_bytes()
+    edit(Path("run/preset/config.json"), layer_norm_epsilon=1.0)
+    refused = gacli("resume", "run", "max_steps=5")
     assert refused.code == 2 and "preset's config.json changed" in refused.output
+    Path("run/preset/config.json").write_bytes(config)
 
     preset.rename("gone")
     model, tokens = keras.saving.load_model("run/model.keras"), list(tokenizer.encode("the 3"))
@@ -258,7 +266,7 @@ def test_a_run_from_before_the_converter_key_resumes_with_keras_hub(gacli, lines
     config.write_text(config.read_text().replace("  converter: keras_hub\n", ""))
     resumed = gacli(*TRAIN, "max_steps=2", "run_dir=run", "resume=auto")
     assert resumed.code == 0 and "Resuming from step 1" in resumed.output, resumed.output
-    assert "keras-hub converts" in resumed.output and not Path("run/preset").exists()
+    assert not Path("run/preset/tokenizer.json").exists()
     scored = gacli("evaluate", "run", "--json")
     assert scored.code == 0, scored.output
     expected = json.loads(Path("run/result.json").read_text())["metrics"]["val_loss"]

@@ -52,6 +52,12 @@ CONFIGS = {
 TOKENS = np.random.default_rng(0).integers(3, 264, (1, 12), np.int32)
 
 
+def hub_config(preset, **keys):
+    from gacli.config.schema.models import HubConfig
+
+    return HubConfig(_target_="gacli.models.hub.build", preset=str(preset), **keys)
+
+
 def write(name, folder, *, shards=1, **changes):
     """Write a model of `CONFIGS`, and return its folder. `changes` go into its config.json."""
     from safetensors.numpy import save_file

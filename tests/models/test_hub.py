@@ -8,21 +8,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gacli.config.schema.models import HubConfig
 from gacli.errors import UserError
-from gacli.models.build import build_model, own_tokenizer, trained_image_size
+from gacli.models.build import build_model
+from gacli.models.pretrained import open_family
 from gacli.models.spec import Problem
 from tests.accumulation.test_recompute import check
 from tests.harness import tokens
+from tests.hub.tiny_models import hub_config
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 keras_hub = pytest.importorskip("keras_hub", reason="needs the hub extra")
 
 RESNET, GPT2 = "hf://timm/resnet18.a1_in1k", "hf://distilbert/distilgpt2"
-
-
-def hub_config(preset, **keys):
-    return HubConfig(_target_="gacli.models.hub.build", preset=preset, **keys)
 
 
 def test_the_short_resnet_recipe_learns_and_evaluates(gacli):
@@ -40,7 +37,7 @@ def test_the_short_resnet_recipe_learns_and_evaluates(gacli):
 
 
 def test_images_get_the_presets_own_preprocessing(policy):
-    assert trained_image_size(hub_config(RESNET)) == (224, 224)
+    assert open_family(hub_config(RESNET)).image_size == (224, 224)
     problem = Problem(
         task="classification",
         input_shape=(224, 224, 3),
@@ -61,9 +58,23 @@ def test_images_get_the_presets_own_preprocessing(policy):
     assert mixed(x).dtype == "float32"
 
 
+def test_a_timm_head_keeps_its_hidden_layer_and_a_last_one_that_fits():
+    from safetensors.numpy import load_file
+
+    config = hub_config("hf://timm/mobilenetv3_small_100.lamb_in1k")
+    images = {"input_shape": (224, 224, 3), "input_dtype": "float32", "target_shape": ()}
+    for classes in (4, 1000):
+        family = open_family(config)
+        model = family.build(config, Problem(task="classification", classes=classes, **images))
+        stored = load_file(family.preset.source / "model.safetensors")
+        *_, hidden_bias, _, bias = model.get_weights()
+        np.testing.assert_array_equal(hidden_bias, stored["conv_head.bias"])
+        np.testing.assert_array_equal(bias, stored["classifier.bias"] if classes == 1000 else 0)
+
+
 def test_keras_hubs_language_model_gets_its_tokenizer_and_ignores_padding():
     config = hub_config(GPT2, converter="keras_hub")
-    tokenizer = own_tokenizer(config)
+    tokenizer = open_family(config).tokenizer
     tokens = tokenizer.encode("Hello! The United States of")
     assert tokenizer.pad_id in tokens  # keras-hub pads GPT-2 with the id of "!"
     problem = Problem(
@@ -83,7 +94,7 @@ def test_keras_hubs_language_model_gets_its_tokenizer_and_ignores_padding():
 
 def test_a_preset_that_is_not_there_is_named(tmp_path):
     with pytest.raises(UserError, match=r"cannot load '.*absent'"):
-        own_tokenizer(hub_config(str(tmp_path / "absent")))
+        open_family(hub_config(str(tmp_path / "absent"))).tokenizer  # noqa: B018
 
 
 def test_a_text_classifier_from_a_folder_ignores_padding(tmp_path):
@@ -94,7 +105,7 @@ def test_a_text_classifier_from_a_folder_ignores_padding(tmp_path):
     )
     keras_hub.tokenizers.BertTokenizer(vocabulary=words).save_to_preset(tmp_path)
     config = hub_config(str(tmp_path))
-    tokenizer = own_tokenizer(config)
+    tokenizer = open_family(config).tokenizer
     assert [tokenizer.start_id, *tokenizer.encode("bad good"), tokenizer.end_id] == [2, 6, 5, 3]
 
     text = {"input_dtype": "int32", "target_shape": (), "classes": 3, "vocabulary_size": 7}

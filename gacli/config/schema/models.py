@@ -123,7 +123,14 @@ class TransformerConfig(ModelConfig):
         return self
 
 
-class FileConfig(ModelConfig):
+class OwnModelConfig(ModelConfig):
+    """The keys of a model that the user made, and that may therefore scale its own inputs."""
+
+    pixel_range: Recipe[Literal["auto", 1, 255]] = "auto"
+    """What a `uint8` input of 255 reaches the model as. `auto` is 255 if the model scales it."""
+
+
+class FileConfig(OwnModelConfig):
     path: Recipe[Path]
     """A `.keras` file. Training starts from its weights."""
     custom_objects: Recipe[Names] = ()
@@ -161,10 +168,29 @@ class ApplicationConfig(PretrainedConfig):
 class HubConfig(PretrainedConfig):
     preset: Recipe[str]
     """A keras-hub preset, an `hf://owner/name`, or a folder that holds one."""
-    converter: Recipe[Literal["auto", "keras_hub"]] = "auto"
-    """`keras_hub` leaves a Hugging Face text model and its tokenizer to keras-hub, as 0.1 did."""
+    revision: Recipe[str | None] = None
+    """A branch, tag or commit of an `hf://` model. A run resumes from the commit that it got."""
+    converter: Recipe[Literal["auto", "keras_hub_network", "keras_hub"]] = "auto"
+    """`keras_hub_network` takes keras-hub's network unchecked; `keras_hub`, its tokenizer too."""
     frozen_dtype: Recipe[Literal["float32", "bfloat16"]] = "float32"
     """How a language model holds its blocks' frozen linear layers. `bfloat16` rounds them."""
+
+    @field_validator("revision", mode="before")
+    @classmethod
+    def _require_text(cls, revision: Any) -> Any:
+        # YAML has read `1.10` as 1.1, and `0123456` as another number.
+        if isinstance(revision, int | float):
+            raise ValueError("""it reads as a number. Quote it, as in 'model.revision="1.0"'""")
+        return revision
+
+    @model_validator(mode="after")
+    def _require_a_repository_for_revision(self) -> Self:
+        is_repository = self.preset.startswith("hf://")
+        if is_repository and "@" in self.preset:
+            raise ValueError("give the part of model.preset after the @ as model.revision")
+        if self.revision and not is_repository:
+            raise ValueError("revision applies only to a model.preset that starts with hf://")
+        return self
 
 
 # The schema of each built-in `_target_`.

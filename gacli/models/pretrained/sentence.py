@@ -1,0 +1,131 @@
+"""The files of sentence-transformers, which say how an encoder's states become one vector."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from keras import layers, ops
+
+from gacli.models.pretrained.family import Symbol
+from gacli.models.pretrained.preset import Preset, as_json
+
+MODULES = "modules.json"
+MODEL_OPTIONS = "config_sentence_transformers.json"
+TEXT_OPTIONS = "sentence_bert_config.json"
+# The older config's flag for each kind of pooling. Every sentence-transformers reads that form.
+POOLING = {
+    "mean": "pooling_mode_mean_tokens",
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+}
+# It is below any hidden state.
+_LOWEST = -1e4
+_FOLDERS = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pipeline:
+    """The modules after the encoder. Without any, sentence-transformers takes the mean."""
+
+    pooling: str
+    pools_prompt: bool
+    """Whether the tokens of a prompt that a user of the export adds count in the vector."""
+    normalizes: bool
+    lowers_case: bool
+    options: dict[str, Any]
+    """The content of config_sentence_transformers.json."""
+
+    @classmethod
+    def of(cls, preset: Preset) -> Self:
+        options = preset.read_json(MODEL_OPTIONS)
+        if (options.get("prompts") or {}).get(options.get("default_prompt_name")):
+            raise preset.refusal("it puts a default prompt before every text")
+        modules = _modules(preset)
+        kinds = [kind for kind, _ in modules]
+        if modules and (kinds not in (list(_FOLDERS), list(_FOLDERS)[:2]) or modules[0][1]):
+            raise preset.refusal(f"its modules are {', '.join(kinds)}, not {', '.join(_FOLDERS)}")
+        pooling = preset.read_json(f"{modules[1][1]}/config.json") if modules else {}
+        modes = _pooling_modes(pooling)
+        if len(modes) != 1 or modes[0] not in POOLING:
+            raise preset.refusal(f"it pools by {' and '.join(modes)}, not {' or '.join(POOLING)}")
+        return cls(
+            pooling=modes[0],
+            pools_prompt=pooling.get("include_prompt", True),
+            normalizes="Normalize" in kinds,
+            lowers_case=text_options(preset).get("do_lower_case", False),
+            options=options,
+        )
+
+    @property
+    def notices(self) -> list[str]:
+        if (similarity := self.options.get("similarity_fn_name")) in (None, "cosine"):
+            return []
+        return [
+            f"The published model's similarity is {similarity}. gacli trains and scores by cosine, "
+            "and an export says so."
+        ]
+
+    def vectors(self, states: Symbol, is_real: Symbol) -> Symbol:
+        """One float32 vector for each text, as `SentenceTransformer.encode` gives it."""
+        x, is_real = ops.cast(states, "float32"), ops.expand_dims(is_real, -1)
+        if self.pooling == "cls":
+            x = x[:, 0]
+        elif self.pooling == "max":
+            x = ops.max(ops.where(is_real, x, _LOWEST), axis=1)
+        else:
+            real = ops.cast(is_real, "float32")
+            x = ops.sum(x * real, axis=1) / ops.maximum(ops.sum(real, axis=1), 1.0)
+        if self.normalizes:
+            x = layers.UnitNormalization(dtype="float32", name="normalize")(x)
+        return x[:, :size] if (size := self.options.get("truncate_dim")) else x
+
+    def export_files(self, width: int, vector_size: int, length: int) -> dict[str, bytes]:
+        """The files that make sentence-transformers give and compare vectors as the run did."""
+        modules = list(_FOLDERS.items())[: 3 if self.normalizes else 2]
+        options = {key: value for key, value in self.options.items() if key != "truncate_dim"}
+        if vector_size < width:
+            options["truncate_dim"] = vector_size
+        pooling = {flag: mode == self.pooling for mode, flag in POOLING.items()}
+        if not self.pools_prompt:  # Old releases refuse the key, so it is written only if needed.
+            pooling["include_prompt"] = False
+        contents: dict[str, Any] = {
+            MODULES: [
+                {
+                    "idx": i,
+                    "name": str(i),
+                    "path": path,
+                    "type": f"sentence_transformers.models.{kind}",
+                }
+                for i, (kind, path) in enumerate(modules)
+            ],
+            "1_Pooling/config.json": {"word_embedding_dimension": width} | pooling,
+            TEXT_OPTIONS: {"max_seq_length": length, "do_lower_case": self.lowers_case},
+        }
+        if self.options:
+            contents[MODEL_OPTIONS] = options | {"similarity_fn_name": "cosine"}
+        return {name: as_json(content) for name, content in contents.items()}
+
+
+def text_options(preset: Preset) -> dict[str, Any]:
+    """How sentence-transformers cuts a text, and whether it lowers its case."""
+    return preset.read_json(TEXT_OPTIONS) if _modules(preset) else {}
+
+
+def published_files(preset: Preset) -> dict[str, bytes]:
+    """The files that `Pipeline.of` reads, for a run to keep."""
+    listed = {f"{path}/config.json" for _, path in _modules(preset)}
+    of_modules = preset.read_files(["*/config.json"]).items()
+    files = preset.read_files([MODULES, MODEL_OPTIONS, TEXT_OPTIONS])
+    return files | {name: content for name, content in of_modules if name in listed}
+
+
+def _modules(preset: Preset) -> list[tuple[str, str]]:
+    """Each module's class, and its folder."""
+    return [(one["type"].rpartition(".")[2], one["path"]) for one in preset.read_json(MODULES)]
+
+
+def _pooling_modes(config: dict[str, Any]) -> list[str]:
+    if mode := config.get("pooling_mode"):
+        return [mode] if isinstance(mode, str) else mode
+    names = {flag: mode for mode, flag in POOLING.items()}
+    flags = [flag for flag, is_on in config.items() if flag.startswith("pooling_mode_") and is_on]
+    return [names.get(flag, flag.removeprefix("pooling_mode_")) for flag in flags] or ["mean"]

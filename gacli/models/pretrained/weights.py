@@ -1,0 +1,132 @@
+"""Moves weights between Keras and safetensors files, a tensor at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import keras
+import numpy as np
+
+from gacli.models.pretrained.preset import Preset, from_hub_extra
+
+WEIGHTS = "model.safetensors"
+INDEX = f"{WEIGHTS}.index.json"
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A Keras variable, with the name and the form that `transformers` stores it in."""
+
+    name: str
+    variable: keras.Variable
+    shape: tuple[int, ...]
+    """The stored shape. The variable may split an axis, as into attention heads."""
+    is_transposed: bool = False
+    offset: float = 0
+    """What the variable adds to the stored values."""
+
+    @classmethod
+    def of(
+        cls, module: str, layer: keras.Layer, variable: keras.Variable, transposes: bool
+    ) -> Self:
+        """The tensor of a stock layer's variable. A PyTorch `Linear` `transposes` its kernel."""
+        shape = tuple(variable.shape)
+        if variable.name in ("bias", "beta"):
+            return cls(f"{module}.bias", variable, (math.prod(shape),))
+        if variable.name != "kernel":
+            return cls(f"{module}.weight", variable, shape)
+        _, kernel, outputs = getattr(layer, "equation", "i,io->o").replace("->", ",").split(",")
+        columns = math.prod(n for axis, n in zip(kernel, shape, strict=True) if axis in outputs)
+        matrix = math.prod(shape) // columns, columns
+        return cls(f"{module}.weight", variable, matrix[:: -1 if transposes else 1], transposes)
+
+    def read(self) -> np.ndarray:
+        """The variable's values in the stored form, as float32."""
+        values = self.variable.numpy().astype(np.float32, copy=False)
+        values = values - self.offset if self.offset else values
+        if self.is_transposed:
+            return np.ascontiguousarray(values.reshape(self.shape[::-1]).T)
+        return values.reshape(self.shape)
+
+    def assign(self, stored: np.ndarray) -> None:
+        values = stored.T if self.is_transposed else stored
+        values = values.astype(self.variable.dtype, order="C", copy=False)
+        values = values + self.offset if self.offset else values
+        self.variable.assign(values.reshape(self.variable.shape))
+
+
+class StoredWeights:
+    """A preset's safetensors file or shards.
+
+    `plain` removes from a name what differs between files of one family, such as a prefix.
+    """
+
+    def __init__(self, preset: Preset, plain: Callable[[str], str] = lambda name: name) -> None:
+        self._preset, self._plain = preset, plain
+        self._open = from_hub_extra("safetensors").safe_open
+        self._places: dict[str, tuple[Path, str]] = {}
+        for path in _shards(preset):
+            with self._open(path, "numpy") as file:
+                self._places |= {plain(name): (path, name) for name in file.keys()}  # noqa: SIM118
+        self._unread = set(self._places)
+
+    def __contains__(self, name: str) -> bool:
+        return self._plain(name) in self._places
+
+    @property
+    def unread(self) -> list[str]:
+        """The plain names of the tensors that nothing has read."""
+        return sorted(self._unread)
+
+    def read(self, name: str) -> np.ndarray:
+        path, stored = self._places[self._plain(name)]
+        self._unread.discard(self._plain(name))
+        # Opened for each tensor, since the pages of a mapped file count as the process's memory.
+        with self._open(path, "numpy") as file:
+            if (kind := file.get_slice(stored).get_dtype()) not in _FLOATS:
+                raise self._preset.refusal(f"{stored} is quantized to {kind}")
+            return file.get_tensor(stored)
+
+    def load(self, tensors: Iterable[Tensor]) -> None:
+        """Assign each tensor, and refuse a file that lacks one or has it in another shape."""
+        tensors = list(tensors)
+        if missing := [tensor.name for tensor in tensors if tensor.name not in self]:
+            raise self._preset.refusal(f"its weights lack {missing[0]}")
+        for tensor in tensors:
+            values = self.read(tensor.name)
+            if values.shape != tensor.shape:
+                raise self._preset.refusal(
+                    f"{tensor.name} has shape {values.shape}, where its config gives {tensor.shape}"
+                )
+            tensor.assign(values)
+
+    def refuse_unread(self, is_spare: Callable[[str], object]) -> None:
+        """Refuse a tensor that the model would leave out, unless it `is_spare`."""
+        if dropped := [name for name in self.unread if not is_spare(name)]:
+            stored = self._places[dropped[0]][1]
+            raise self._preset.refusal(f"its config.json has no place for the weight {stored}")
+
+
+def save_weights(arrays: Mapping[str, np.ndarray], folder: Path) -> None:
+    path = folder / WEIGHTS
+    from_hub_extra("safetensors.numpy").save_file(arrays, path, metadata={"format": "pt"})
+    path.chmod(folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
+
+
+def _shards(preset: Preset) -> list[Path]:
+    listed = Preset(str(preset.source)).read_json(INDEX).get("weight_map", {})
+    names = sorted(set(listed.values()))
+    folder = preset.fetch([WEIGHTS, *names])
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    if not names:
+        raise preset.refusal(
+            f"it has no {WEIGHTS} or {INDEX}",
+            "Save it again with save_pretrained() in transformers, and name that folder",
+        )
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise preset.refusal(f"it lacks {missing[0]}, which its {INDEX} lists", "Fetch it again")
+    return [folder / name for name in names]
