@@ -25,9 +25,9 @@ test-hub: .venv-hub/installed
 		tests/compat tests/accumulation/test_layers.py \
 		$(addprefix tests/accumulation/test_exactness.py::test_,optimizers whatever_keras_trains)
 
-# Comparisons with transformers and PEFT. PyTorch gets an environment of its own.
+# The same tests, and the comparisons with transformers and PEFT that they skip without PyTorch.
 test-peers: .venv-hub/installed .venv-torch/installed
-	PEER_PYTHON=$(CURDIR)/.venv-torch/bin/python .venv-hub/bin/$(PYTEST) tests/hub
+	PEER_PYTHON=$(CURDIR)/.venv-torch/bin/python $(MAKE) test-hub
 
 test-gpu: .venv/installed
 	.venv/bin/pytest -ra -m gpu
@@ -74,7 +74,8 @@ endef
 .venv-hub/installed: constraints-hub.txt pyproject.toml
 	$(install)
 
-.venv-torch/installed:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet torch "transformers>=5,<6" peft
+# PyTorch gets an environment of its own. pip takes a CPU build if PIP_FIND_LINKS offers one.
+.venv-torch/installed: Makefile
+	@test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0 transformers==5.27.1 peft==0.22.0
 	touch $@

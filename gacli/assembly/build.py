@@ -20,8 +20,7 @@ from gacli.data.arrays import ArrayCodec
 from gacli.data.base import Data
 from gacli.data.codec import codec_for
 from gacli.data.splits import digest
-from gacli.models.build import build_model, check_saves, trained_image_size
-from gacli.models.freeze import freeze
+from gacli.models.build import build_model, check_saves, freeze, trained_image_size
 from gacli.models.lora import Lora, add_adapters
 from gacli.models.outputs import OutputSpec, check_vocabulary, probe
 from gacli.models.pretrained import Family, open_family

@@ -1,11 +1,14 @@
-"""From the `model` group to a Keras model."""
+"""From the `model` group to a Keras model, with its frozen layers."""
 
 import inspect
 import json
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Any
 
 import keras
 
+from gacli.compat.layers import sublayers
 from gacli.config.schema.models import (
     ApplicationConfig,
     FileConfig,
@@ -14,8 +17,9 @@ from gacli.config.schema.models import (
 )
 from gacli.config.schema.section import Target
 from gacli.errors import UserError
-from gacli.models import application, custom, mixed
-from gacli.models.instantiate import describe
+from gacli.messages import did_you_mean
+from gacli.models import application, mixed
+from gacli.models.instantiate import describe, instantiate
 from gacli.models.pretrained import Decoder, Encoder, Family, open_family
 from gacli.models.spec import Problem
 
@@ -26,6 +30,12 @@ REMEDIES = {
     "compute_loss": "Move its loss to task.loss, and any extra term to add_loss()",
     "compute_metrics": "Move what it measures to task.metrics",
 }
+# A name added here would replace the default of a user's parameter that happens to share it.
+FACTS = (
+    *("task", "input_shape", "input_dtype", "target_shape", "output_shape", "classes"),
+    *("vocabulary_size", "pad_id", "target_mean", "target_deviation", "output_shapes"),
+)
+NAMES_SHOWN = 12
 
 
 def own_tokenizer(config: ModelConfig, embeds: bool = False) -> Any:
@@ -46,7 +56,7 @@ def build_model(config: ModelConfig, problem: Problem, family: Family | None = N
     `family` is the preset of `model=hub`, if the caller has resolved it already.
     """
     if isinstance(config, Target):
-        model = custom.build(config, problem)
+        model = _build_own(config, problem)
     else:
         build: Any = family.build if family else Target(_target_=config.target).locate()
         is_mixed = problem.inputs and not isinstance(config, FileConfig)
@@ -58,6 +68,44 @@ def build_model(config: ModelConfig, problem: Problem, family: Family | None = N
                 f"micro-batches and will not bypass. {remedy}; then remove the method."
             )
     return model
+
+
+def _build_own(config: Target, problem: Problem) -> keras.Model:
+    """Call the user's target with its keys, and with each fact that it has a parameter for."""
+    builder = config.locate()
+    wanted = inspect.signature(builder).parameters if callable(builder) else {}
+    facts = {name: getattr(problem, name) for name in FACTS}
+    if inputs := problem.inputs:
+        facts["input_shape"] = {name: spec.shape for name, spec in inputs.items()}
+        facts["input_dtype"] = {name: spec.dtype for name, spec in inputs.items()}
+    facts = {name: value for name, value in facts.items() if name in wanted}
+    model = instantiate(config, "model", facts)
+    if not isinstance(model, keras.Model):
+        raise UserError(
+            f"model._target_ '{config.target}' returned {type(model).__name__}, not a keras.Model."
+        )
+    return model
+
+
+def freeze(model: keras.Model, patterns: Iterable[str]) -> None:
+    """Freeze each layer whose name matches a pattern, with all that it holds."""
+    layers = [layer for layer in sublayers(model) if layer.weights]
+    for pattern in patterns:
+        matches = [layer for layer in layers if fnmatchcase(layer.name, pattern)]
+        if not matches:
+            names = [layer.name for layer in layers]
+            more = " …" if len(names) > NAMES_SHOWN else "."
+            raise UserError(
+                f"model.freeze: '{pattern}' matches no layer with weights."
+                f"{did_you_mean(pattern, names)} The layers are "
+                f"{', '.join(names[:NAMES_SHOWN])}{more}"
+            )
+        for layer in matches:
+            layer.trainable = False
+    if not model.trainable_weights:
+        raise UserError(
+            "The model has no weight left to train. Narrow model.freeze, or make a layer trainable."
+        )
 
 
 def is_known_to_ignore_padding(config: ModelConfig, problem: Problem) -> bool:

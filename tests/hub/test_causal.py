@@ -10,8 +10,7 @@ import tensorflow as tf
 
 from gacli.compat.layers import sublayers
 from gacli.errors import UserError
-from gacli.models.build import build_model
-from gacli.models.freeze import freeze
+from gacli.models.build import build_model, freeze
 from gacli.models.pretrained import decoder, open_family
 from gacli.models.spec import Problem
 from tests.hub import tiny_models

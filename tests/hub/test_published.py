@@ -12,7 +12,7 @@ import pytest
 from gacli.data.base import DataInfo
 from gacli.data.text import TextCodec
 from gacli.errors import UserError
-from gacli.models.freeze import freeze
+from gacli.models.build import freeze
 from gacli.models.pretrained import open_family
 from gacli.models.pretrained.conversions import CONVERSIONS
 from gacli.models.spec import Problem

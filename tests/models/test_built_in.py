@@ -10,8 +10,7 @@ import pytest
 from gacli.config.schema.models import SCHEMAS
 from gacli.errors import UserError
 from gacli.models.application import find
-from gacli.models.build import build_model
-from gacli.models.freeze import freeze
+from gacli.models.build import build_model, freeze
 from gacli.models.spec import Problem
 
 IMAGES = Problem(
