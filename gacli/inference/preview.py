@@ -24,7 +24,7 @@ from gacli.data.codec import Codec, codec_for
 from gacli.data.targets import NextTokens, TargetCodec
 from gacli.data.text import TextCodec
 from gacli.messages import counted
-from gacli.models.build import own_tokenizer
+from gacli.models.pretrained import open_family
 from gacli.pipeline.augment import Augmenter
 from gacli.pipeline.augment.images import images_in
 from gacli.pipeline.blocks import batch_spec
@@ -47,12 +47,13 @@ def preview(
     """Return what a run would say of the data, its first examples as stored, and a PNG."""
     tf.config.set_visible_devices([], "GPU")  # A run may be using their memory.
     allow_imports(config)
-    data, task = load_data(config), make_task(config.task)
+    family = open_family(config.model)
+    data, task = load_data(config, family), make_task(config.task)
     if getattr(config.model, "pixel_range", None) == 255:
         data = data.with_pixel_range(255)
     codec: Codec = ArrayCodec(data.info)
     if not isinstance(config.dataset, Target):
-        codec = codec_for(data.info, own_tokenizer(config.model, task.embeds))
+        codec = codec_for(data.info, family.tokenizer if family else None)
 
     shown = []
     for index in range(min(count, data.train.size)):

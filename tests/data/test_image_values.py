@@ -133,6 +133,23 @@ def test_train_predict_and_export_agree_on_deep_images(gacli):
         np.testing.assert_allclose(probabilities, tf.nn.softmax(logits), atol=1e-5)
 
 
+def test_each_image_column_of_a_table_has_its_own_scale(load, tmp_path):
+    photos, depths = scans("uint8", 0, 255), scans("uint16")
+    rows = ["photo,depth,label"]
+    for n in range(4):
+        write(tmp_path / f"p{n}.png", photos[n])
+        write(tmp_path / f"d{n}.png", depths[n])
+        rows.append(f"p{n}.png,d{n}.png,{'ab'[n % 2]}")
+    (path := tmp_path / "table.csv").write_text("\n".join(rows))
+    data = load("table", path=path, label="label", intensity=(1000, 1200), validation_fraction=0)
+    codec = codec_for(DataInfo.from_json(data.info.to_json()))
+    exported = [np.float32(photos[..., None] / 255), np.float32(depths[..., None])]
+    trained = data.to_model_input(data.train.fetch(tf.range(4, dtype=tf.int64))[0])
+    for x in (trained, next(codec.batches(path))[1], codec.serve(exported)):
+        np.testing.assert_allclose(x["photo_image"][..., 0], photos / 255, atol=1e-6)
+        np.testing.assert_allclose(x["depth_image"][..., 0], (depths - 1000) / 200, atol=1e-6)
+
+
 def test_held_out_images_do_not_set_the_scale(folder, tmp_path):
     write_classes(tmp_path, [np.full((2, 2), value, np.uint16) for value in (10, 20, 40, 80)])
     x = inputs(folder(validation_fraction=0.5).train)

@@ -27,7 +27,6 @@ CHECKED = np.dtype(
 SETTLING_SECONDS = 3
 # A JPEG is measured at no less than this size.
 MEASURED_SIDE = 256
-_LENIENT = ImagesConfig(_target_="", strict=False)
 
 
 def check_images(
@@ -37,7 +36,7 @@ def check_images(
     kind: str = "images",
     column: str = "",
     *,
-    config: ImagesConfig = _LENIENT,
+    config: ImagesConfig,
 ) -> tuple[np.ndarray, dict[int, str]]:
     """Return a `CHECKED` record for each path, and what is wrong with those that do not decode.
 

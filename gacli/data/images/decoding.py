@@ -350,4 +350,6 @@ def _to_8_bits(raster: Raster, top: int, bottom: int) -> Image.Image:
 def _flattened(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode in ("L", "RGB") else image.convert("RGB")
+    return (
+        image if image.mode in ("L", "RGB") else image.convert("L" if image.mode == "1" else "RGB")
+    )

@@ -18,7 +18,7 @@ def survey_pairs(
     of_images: np.ndarray,
     of_masks: np.ndarray,
     announce: Callable[[str], None],
-    strict: bool = True,
+    strict: bool,
 ) -> ScannedMasks:
     """Find what the masks hold. `of_images` and `of_masks` come from `check_images`."""
     _require_same_sizes(images, masks, of_images["shape"][:, :2], of_masks["shape"][:, :2])
