@@ -9,23 +9,17 @@ import hydra.utils
 from gacli.config.schema.datasets import SCHEMAS
 from gacli.config.schema.datasets.base import DatasetConfig
 from gacli.data.base import Data, DataInfo, Request, Split, Tokenizer
-from gacli.data.targets import ClassLabels, NextTokens, Numbers, TargetCodec
+from gacli.data.targets import TargetCodec
 
 __all__ = ["Data", "DataInfo", "Split", "Tokenizer", "load"]
 
-# The tasks that `load` also takes by name.
-_BY_NAME: dict[str, Callable[[str], TargetCodec]] = {
-    "classification": ClassLabels,
-    "regression": Numbers,
-    "language_model": NextTokens,
-}
 _log = logging.getLogger(__name__)
 
 
 def load(
     config: DatasetConfig,
     *,
-    task: TargetCodec | str,
+    task: TargetCodec,
     seed: int,
     tokenizer: Tokenizer | None = None,
     saved: DataInfo | None = None,
@@ -35,17 +29,16 @@ def load(
     config.check_files()
     # Sources are imported on demand: tfds alone would add half a second to every start.
     opener = config.target if config.target in SCHEMAS else "gacli.data.custom.open_custom"
-    targets = _BY_NAME[task](task) if isinstance(task, str) else task
     warnings: list[str] = []
     request = Request(
-        targets=targets,
+        targets=task,
         seed=seed,
         tokenizer=tokenizer,
         saved=saved,
         announce=announce,
         warn=warnings.append,
     )
-    data = targets.complete(hydra.utils.get_object(opener)(config, request), saved)
+    data = task.complete(hydra.utils.get_object(opener)(config, request), saved)
     if saved:
         data = data.with_pixel_range(saved.pixel_range)
     return replace(data, warnings=(*data.warnings, *warnings))

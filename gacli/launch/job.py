@@ -23,7 +23,6 @@ from gacli.runs.config_file import write_config
 from gacli.runs.events import Event, LoggedMetrics, Notice, Progress
 from gacli.runs.files import replacing, writing
 from gacli.runs.folder import RunFolder, resume_command
-from gacli.runs.integrity import checksums
 from gacli.runs.lock import lock_folder
 
 
@@ -174,10 +173,9 @@ def _prepare_rollback(folder: RunFolder) -> Callable[[], None]:
 
 
 def _record_outcome(outcome: Outcome, folder: RunFolder) -> None:
-    """Write the status, which a crashed or stopped worker could not, and the checksums."""
+    """Write the status, which a crashed or stopped worker could not."""
     with suppress(OSError):  # On a full disk the cause is still printed, and a resume still works.
-        fields = {"checksums": checksums(folder)} if outcome.trained else {}
-        folder.update_result(status=outcome.status, error=outcome.cause, **fields)
+        folder.update_result(status=outcome.status, error=outcome.cause)
 
 
 def _with_logging(on_event: Callable[[Event], None], log: IO[bytes]) -> Callable[[Event], None]:

@@ -20,7 +20,14 @@ from gacli.runs.files import writing
 from gacli.runs.folder import RunFolder, outputs_root, resume_command
 from gacli.runs.integrity import describe_lost_file, find_damage, find_data_info_damage
 from gacli.runs.migrations import adopt_released_defaults, format_1_folder_name
-from gacli.runs.trust import Risk, remember, require_trust, risk_in_address, risks_in_config
+from gacli.runs.trust import (
+    Risk,
+    own_address,
+    remember,
+    require_trust,
+    risk_in_address,
+    risks_in_config,
+)
 from gacli.tracking.record import read_state
 
 
@@ -55,7 +62,7 @@ def risks_in_resume(folder: RunFolder, saved: Config) -> list[Risk]:
 
 
 def _stored_address(folder: RunFolder, config: Config) -> list[Risk]:
-    is_read = config.tracker.name == "mlflow" and not config.tracker.uri
+    is_read = config.tracker.name == "mlflow" and not (config.tracker.uri or own_address())
     return risk_in_address(read_state(folder.path, config.tracker).uri) if is_read else []
 
 

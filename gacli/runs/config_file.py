@@ -16,7 +16,14 @@ from gacli.errors import UserError
 from gacli.runs.files import replacing
 from gacli.runs.folder import RunFolder
 from gacli.runs.migrations import migrate_config
-from gacli.runs.trust import Risk, remember, risks_in_config, risks_in_text
+from gacli.runs.trust import (
+    Risk,
+    own_address,
+    remember,
+    risk_in_address,
+    risks_in_config,
+    risks_in_text,
+)
 
 # The folder, inside a run's, of the model and data that `gacli.train` was given.
 PYTHON_INPUTS = "python_inputs"
@@ -38,6 +45,8 @@ def write_config(config: Config, path: Path) -> None:
     """Save a config that this user chose to run, and so trusts."""
     keys = _saved_keys(config)
     remember([*risks_in_config(config), *risks_in_text(keys)])
+    if config.tracker.name == "mlflow":  # The run's folder keeps this address for a later resume.
+        remember(risk_in_address(own_address()))
     with replacing(path) as scratch:
         scratch.write_text(dump_yaml(keys), "utf-8")
 

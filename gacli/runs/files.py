@@ -1,9 +1,8 @@
-"""Writing files: atomically, as strict JSON or safe CSV, and with failures explained."""
+"""Writing files: atomically, as strict JSON, and with failures explained."""
 
 import errno
 import math
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any
 
 from gacli.errors import GacliError, UserError
 
-NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 # The errors that another path, or other permissions, would avoid.
 BAD_PATH_ERRORS = {
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.ENOTDIR, errno.EISDIR),
@@ -86,11 +84,3 @@ def strict_json(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: strict_json(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def as_text(value: Any) -> Any:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    if not isinstance(value, str) or NUMBER.fullmatch(value):
-        return value
-    is_formula = value.startswith(("\t", "\r")) or value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value

@@ -36,7 +36,6 @@ FORMAT_1_DEFAULTS: dict[str, Any | Callable[[Keys], Any]] = {
     "dataset.batched": False,
     "dataset.intensity": "dtype",
     "dataset.legacy_reading": True,
-    "dataset.reread": False,
     "dataset.sequence_length": lambda keys: (
         512 if keys["dataset._target_"].startswith("gacli.data.chat.") else _UNCHANGED
     ),
@@ -48,7 +47,6 @@ FORMAT_1_DEFAULTS: dict[str, Any | Callable[[Keys], Any]] = {
         _UNCHANGED
         if keys["task.name"] in ("language_model", "preference")
         or (keys["task.name"] == "embedding" and keys["dataset._target_"] in _TEXT_SOURCES)
-        or not _applies("model.revision", keys)
         else "keras_hub_network"
     ),
     "model.pixel_range": 1,

@@ -60,7 +60,7 @@ class Risk:
 
 
 def risks_in_config(config: Config) -> Iterator[Risk]:
-    """A stock config has none."""
+    """Find all in a config that could run code or reach a host. A stock config has none."""
     keys = config.model_dump(mode="json")
     for key, section in _sections_with_targets(keys):
         built_in = {"dataset": datasets.SCHEMAS, "model": models.SCHEMAS}.get(key, ())
@@ -83,7 +83,7 @@ def risks_in_config(config: Config) -> Iterator[Risk]:
         is_shipped = key == "resource_spec" and spec and spec.parent == BUILT_IN
         if keys["strategy"].get(key) not in (None, [], "local") and not is_shipped:
             yield _setting(f"strategy.{key}", keys["strategy"][key])
-    if config.tracker.name == "mlflow":
+    if config.tracker.name == "mlflow" and config.tracker.uri != own_address():
         yield from risk_in_address(config.tracker.uri)
 
 
@@ -116,7 +116,7 @@ def risks_in_command(
 
 
 def risk_in_file(key: str, path: Path) -> list[Risk]:
-    """A file that cannot be read cannot be run either."""
+    """The risk in a file's content. A file that cannot be read has none."""
     try:
         if not path.is_file():  # A pipe could give one content now, and another later.
             return [_setting(key, str(path))] if path.exists() else []
@@ -134,11 +134,14 @@ def _file_digest(path: Path, version: tuple[int, ...]) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def own_address() -> str | None:
+    return os.environ.get("MLFLOW_TRACKING_URI")
+
+
 def risk_in_address(uri: str | None) -> list[Risk]:
-    """A tracking server would be sent this user's token."""
+    """A remote MLflow server is a risk, since it would be sent this user's token."""
     is_local = not uri or uri.startswith(("/", "file:", "sqlite:"))
-    is_own = uri == os.environ.get("MLFLOW_TRACKING_URI")
-    return [] if is_local or is_own else [_setting("tracker.uri", uri)]
+    return [] if is_local else [_setting("tracker.uri", uri)]
 
 
 def remember(risks: Iterable[Risk]) -> None:

@@ -124,7 +124,11 @@ def test_a_trackers_stored_address_needs_trust_unless_it_is_the_users(log_in, mo
     Path("run/tracker.json").write_text(json.dumps(state))
     with pytest.raises(UserError, match=uri):
         resume(folder)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    with monkeypatch.context() as shell:
+        shell.setenv("MLFLOW_TRACKING_URI", uri)
+        assert resume(folder)[0] is None
+        write_config(read_config(folder.config), folder.config)
+    log_in("author")
     assert resume(folder)[0] is None
 
 
