@@ -1,19 +1,25 @@
-"""The task and the input in docs/architecture.md work with no other change to gacli."""
+"""The examples in docs/architecture.md work with no other change to gacli."""
 
 import importlib
 import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from gacli.inference import load
 from gacli.inference.predict import predict
+from gacli.models.pretrained import open_family
+from gacli.models.pretrained.decoder import CachedPredictor
+from gacli.models.spec import Problem
 from gacli.runs.folder import RunFolder
 from gacli.runs.predictions import Destination, PredictRequest
 from gacli.strategies.context import DistributedContext
 from gacli.training.trainer import Trainer
 from tests.harness import Listener, configure, strategy_of
+from tests.hub import tiny_models
+from tests.hub.make_expected import EXPECTED, sampled
 from tests.test_manual import REPOSITORY, blocks
 
 
@@ -25,7 +31,7 @@ def documented(tmp_path, monkeypatch):
         kind, _, file = mark.partition("=")
         name = file.removesuffix(".py").replace("/", ".")
         if kind == "module":
-            (tmp_path / file).parent.mkdir(parents=True)
+            (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / file).write_text(text)
             package = importlib.import_module(name.rpartition(".")[0])
             monkeypatch.setattr(
@@ -66,3 +72,28 @@ def test_a_new_task_trains_on_a_new_input_and_predicts(documented, tmp_path, mon
     assert bias.item() == pytest.approx((0.9 + 0.9 - 0.1) / 3)
     expected = {"AC": kernel[[0, 5]].sum() + bias.item(), "GT": kernel[[2, 7]].sum() + bias.item()}
     assert found == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.hub
+def test_a_new_family_loads_generates_and_exports(documented, tmp_path):
+    """Its weights undo its constants, so it must give the logits that `transformers` gave Llama."""
+    safetensors = pytest.importorskip("safetensors.numpy", reason="needs the hub extra")
+    constants = {"embedding_multiplier": 2, "residual_multiplier": 4, "logits_scaling": 8}
+    constants["attention_multiplier"] = 16 * tiny_models.CONFIGS["llama3"]["head_dim"] ** -0.5
+    factors = {"embed_tokens": 1 / 2, "o_proj": 1 / 4, "down_proj": 1 / 4, "lm_head": 8}
+    factors["q_proj"] = 1 / 16
+    folder = tiny_models.write("llama3", tmp_path / "granite", model_type="granite", **constants)
+    stored = safetensors.load_file(folder / "model.safetensors")
+    stored = {name: x * factors.get(name.split(".")[-2], 1) for name, x in stored.items()}
+    safetensors.save_file(stored, folder / "model.safetensors")
+
+    config, tokens = tiny_models.hub_config(folder), tiny_models.TOKENS
+    shapes = {"input_shape": (12,), "target_shape": (12,), "input_dtype": "int32"}
+    problem = Problem(task="language_model", causal=True, vocabulary_size=264, **shapes)
+    family, expected = open_family(config), np.load(EXPECTED)["llama3"]
+    model = family.build(config, problem)
+    np.testing.assert_allclose(sampled(model(tokens).numpy()), expected, atol=2e-5)
+    last = CachedPredictor(family, model)(tokens[0].tolist())
+    np.testing.assert_allclose(sampled(last), expected[0, -1], atol=2e-5)
+    family.export(model, tmp_path / "hf", 12)
+    np.testing.assert_equal(safetensors.load_file(tmp_path / "hf/model.safetensors"), stored)

@@ -143,9 +143,13 @@ class Decoder(NativeFamily[ConfigT]):
         weights = make.dropout(weights, config.attention_dropout, f"{block.name}.attention_dropout")
         return reshape_tokens(ops.einsum("bktgs,bskd->btkgd", weights, value), heads * size)
 
+    def final_norm(self, make: Layers, x: Symbol) -> Symbol:
+        """From the last block's hidden states to those that the head gets."""
+        return self.norm(make, x, f"{self.prefix}.{self.final_norm_name}")
+
     def logits(self, make: Layers, x: Symbol) -> Symbol:
         """Apply the final norm and the head."""
-        x = self.norm(make, x, f"{self.prefix}.{self.final_norm_name}")
+        x = self.final_norm(make, x)
         if self.config.tie_word_embeddings:
             return self._token_embedding(make)(x, reverse=True)
         options = {"use_bias": False, "kernel_initializer": make.initializer(), "dtype": "float32"}
