@@ -18,12 +18,12 @@ LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
 def host_memory() -> int:
-    """Slurm's `--mem` and `docker run --memory` give a process less than the host has."""
+    """The bytes that this process may use, which Slurm or a container may limit."""
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits()])
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Those of this process's group, and of each group around it."""
+    """The memory limits of this process's cgroup, and of each group around it."""
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controller, path = line.split(":", 2)
         own = PurePosixPath(path.lstrip("/"))

@@ -8,12 +8,12 @@ from gacli.config.schema import Config
 
 
 def usable_cores() -> int:
-    """Slurm and `docker run --cpuset-cpus` give a process fewer than the host has."""
+    """The cores that this process may use, which Slurm or a container may limit."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def expected_replicas(config: Config, gpus: int | None) -> int | None:
-    """None where only the run can tell. `gpus` is how many it will see, if that is known."""
+    """The run's replica count, or None if only the run can tell. It will see `gpus` GPUs."""
     strategy = config.strategy
     if find_tpu(strategy):
         return None

@@ -27,7 +27,7 @@ class Member:
     port: int
     accelerator: Literal["cpu", "gpu"] | None = None
     devices: tuple[int, ...] | None = None
-    """With `accelerator`, what a resource spec lists in place of the `strategy` keys."""
+    """The ids that a resource spec lists. With `accelerator`, they replace the `strategy` keys."""
     gpu_share: tuple[int, int] = (0, 1)
     """This worker's local rank among those that divide the same GPUs, and their count."""
     login: Login | None = None
@@ -40,7 +40,7 @@ class Member:
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
     members: tuple[Member, ...]
-    """The chief comes first."""
+    """The workers in order of rank, so the chief comes first."""
     source: Literal["TF_CONFIG", "Slurm", "strategy.resource_spec", "strategy.workers"]
     rank: int | None = None
     """This process's rank; None until gacli has started the workers."""

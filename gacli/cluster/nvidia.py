@@ -51,7 +51,7 @@ def visible_gpus() -> list[str]:
 
 
 def gpus_per_process(gpus: Sequence[str]) -> int:
-    """How many of these one run can train on. MIG slices cannot all-reduce with one another."""
+    """The number of GPUs that one run can use. MIG slices cannot all-reduce with one another."""
     return 1 if any(gpu.startswith("MIG-") for gpu in gpus) else len(gpus)
 
 
@@ -115,7 +115,7 @@ def dotted(version: Version) -> str:
 
 
 def why_no_gpu(host: Host, cuda_build: bool, libraries: Mapping[str, bool]) -> list[str]:
-    """Every cause that applies, each with its remedy."""
+    """Every reason why TensorFlow sees no GPU on this host, each with its remedy."""
     causes = []
     if problem := _driver_problem(host):
         causes.append(problem)

@@ -20,7 +20,7 @@ class Cancellation(NamedTuple):
 class WorkerRequest:
     config: Config
     folder: Path | None = None
-    """Only the chief has one."""
+    """The run's folder, which only the chief has."""
     resumed: bool = False
     auto_plan: AutoPlan | None = None
     """What to try under `accum_steps=auto`, in place of planning."""

@@ -34,7 +34,7 @@ _OK = 1
 
 
 def loadable_libraries() -> dict[str, bool]:
-    """Empty if this TensorFlow has no such loader, as on macOS."""
+    """Whether TensorFlow can load each CUDA library. Empty if it has no loader, as on macOS."""
     if _framework() is None:
         return {}
     preload_nvrtc()
@@ -42,7 +42,7 @@ def loadable_libraries() -> dict[str, bool]:
 
 
 def preload_nvrtc() -> None:
-    """cuDNN compiles some kernels with NVRTC, but neither it nor TensorFlow searches its wheel.
+    """Load NVRTC, which cuDNN needs for some kernels but does not look for in its wheel.
 
     Once it is loaded, both find it by name.
     """
@@ -65,7 +65,7 @@ def driver_cuda_version() -> tuple[int, int] | None:
 
 
 def gpu_uuids(ordinals: Sequence[int]) -> tuple[str, ...]:
-    """Unlike an ordinal, a UUID is the same in every process. TensorFlow must have listed GPUs."""
+    """The GPUs' UUIDs, which are the same in every process. TensorFlow must have listed GPUs."""
     driver, uuids = _load("CudaDriver"), []
     for ordinal in ordinals:
         device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)

@@ -61,7 +61,7 @@ class Screen(Console):
             self.on_broken_pipe()
 
     def say_figures(self, text: str, style: str | None = None) -> None:
-        """A terminal would break a long line in mid-number, so break it at a double space."""
+        """Print a line of figures, wrapped at double spaces so that no number is cut in two."""
         lines = [""]
         for field in text.split("  "):
             if self.is_terminal and lines[-1] and len(lines[-1]) + 2 + len(field) > self.width:

@@ -20,7 +20,7 @@ POLL_SECONDS = 0.05
 
 
 class Relay:
-    """All notices reach `on_event` in the thread that calls `observe` and `close`."""
+    """A job's uploader. Its notices reach `on_event` within `observe` and `close`."""
 
     def __init__(
         self, config: TrackerConfig, folder: RunFolder, on_event: Callable[[Event], None]
@@ -34,7 +34,7 @@ class Relay:
         self._is_complete = False
 
     def observe(self, event: Event) -> None:
-        """Pass the event on. By the first step, the folder no longer holds a crash's leftovers."""
+        """Pass the event on. Start at the first step, when a crash's leftovers are gone."""
         self._on_event(event)
         if isinstance(event, Progress):
             self._start()

@@ -15,7 +15,7 @@ class Stop:
     def __init__(self) -> None:
         self.requested = False
         self.at_once = False
-        """Do not wait for a checkpoint."""
+        """Whether to end without waiting for a checkpoint."""
         self.exit_code = 128 + signal.SIGTERM
 
     def request(self, number: int = signal.SIGTERM) -> None:

@@ -89,9 +89,9 @@ class Supervisor:
         return INTERRUPTED
 
     def _attempt_and_rejoin(self, request: WorkerRequest) -> WorkerExit:
-        """An externally started worker cannot report that it restarts for lack of memory.
+        """Run an attempt, and if a worker ends, wait once for it to rejoin.
 
-        So when one has ended, wait for it to rejoin, once for each attempt.
+        An externally started worker cannot report that it restarts for lack of memory.
         """
         ended = self.attempt(request)
         waited_at: set[int | None] = {None}
@@ -121,7 +121,7 @@ class Supervisor:
         return replace(outcome, launched=True, trained=self.started)
 
     def _wait_for_old_workers(self) -> None:
-        """Other hosts' workers keep their ports until they notice that this one has ended."""
+        """Pause while other hosts' workers notice that this one ended, and free their ports."""
         end = time.monotonic() + GRACE_SECONDS
         while time.monotonic() < end and not self.stop.requested:
             time.sleep(POLL_SECONDS)

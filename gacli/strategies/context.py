@@ -123,5 +123,5 @@ def _padded_size(length: int) -> int:
 
 
 def _as_words(message: bytes, size: int) -> np.ndarray:
-    """Collectives have no kernel for single bytes."""
+    """Pad a message and view it as int32, since collectives have no kernel for bytes."""
     return np.frombuffer(message.ljust(size, b"\0"), np.int32)

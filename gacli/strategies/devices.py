@@ -28,12 +28,12 @@ class Devices:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """As TensorFlow numbers them once the others are hidden."""
+        """The devices as TensorFlow numbers them, once the others are hidden."""
         return tuple(f"{self.accelerator.upper()}:{n}" for n in range(len(self.ids)))
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """As the user numbers them."""
+        """The devices as the user numbers them."""
         return tuple(f"{self.accelerator.upper()}:{number}" for number in self.ids)
 
 
@@ -64,7 +64,7 @@ def choose_devices(strategy: StrategyConfig, gpus: int, member: Member | None = 
 def _choose_gpus(
     strategy: StrategyConfig, gpus: int, local_rank: int, local_workers: int
 ) -> Devices:
-    """Workers that see the same GPUs divide them equally, or share when there are too few."""
+    """Take this worker's equal part of the host's GPUs, or share one if there are too few."""
     each = max(1, gpus // local_workers)
     own = [(local_rank * each + n) % gpus for n in range(each)]
     asked = strategy.device_ids or range(1 if strategy.name == "one_device" else each)

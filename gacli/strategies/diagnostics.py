@@ -20,7 +20,7 @@ STEPS = 5
 
 
 def inspect_installation() -> dict[str, Any]:
-    """Plain values, since the caller does not import TensorFlow."""
+    """Versions and devices as plain values, since the caller does not import TensorFlow."""
     try:
         auto = describe_auto()
     except UserError as error:
@@ -46,7 +46,7 @@ def _describe(gpu: tf.config.PhysicalDevice) -> str:
 
 
 def run_checks(config: Config) -> list[tuple[str, bool, str]]:
-    """For each check: its name, whether it passed, and what it saw."""
+    """Run the checks, and return each one's name, whether it passed, and what it saw."""
     dist = connect(config)
     devices = zip(dist.devices, dist.strategy.extended.worker_devices, strict=True)
     checks = [_attempt(label, _train, device) for label, device in devices]
@@ -61,7 +61,7 @@ def _attempt(name: str, check: Callable[[Any], str], subject: Any) -> tuple[str,
 
 
 def _train(device: str) -> str:
-    """A convolution and a dense layer need cuDNN and cuBLAS; XLA needs ptxas and libdevice."""
+    """Train a tiny conv net, which uses cuDNN and cuBLAS, and under XLA ptxas and libdevice."""
     random = np.random.default_rng(0)
     with tf.device(device):
         images = tf.constant(random.normal(size=(16, 8, 8, 1)), tf.float32)

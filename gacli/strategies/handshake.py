@@ -19,7 +19,10 @@ OWN_GPUS = {
 
 
 def compare_devices(dist: DistributedContext, cluster: Cluster, communication: str) -> list[Notice]:
-    """All workers must call it, before anything is traced. Only the chief gets notices."""
+    """Refuse unequal devices, choose NCCL or the ring, and return the chief's notices.
+
+    All workers must call it, before anything is traced.
+    """
     each = f"{len(dist.devices)} {dist.accelerator.upper()}"
     counts, uuids, problems, requests = zip(
         *dist.all_gather([each, dist.gpu_uuids, dist.gpu_problems, communication]), strict=True

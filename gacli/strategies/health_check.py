@@ -53,7 +53,7 @@ class HealthCheck:
             time.sleep(0.1)
 
     def _address_hint(self, worker: int) -> str:
-        """A host with several addresses may connect from one that the others do not admit."""
+        """A sentence of advice, if this host connects from an address that is not listed."""
         hosts = [member.host for member in self._cluster.members]
         source = unlisted_source(hosts[worker], hosts)
         if source is None:
@@ -64,7 +64,7 @@ class HealthCheck:
         )
 
     def watch(self, on_lost: Callable[[WorkerLost], None]) -> None:
-        """A collective whose peer was cut off waits for ever, so another thread must end it."""
+        """Check the peers from a thread, since a collective whose peer is cut off never ends."""
         threading.Thread(target=self._watch, args=(on_lost,), daemon=True).start()
 
     def stop(self) -> None:
@@ -110,6 +110,6 @@ class HealthCheck:
 
 
 def _has_ended(error: tf.errors.OpError) -> bool:
-    """Nothing listens on the worker's port, or another process does."""
+    """Whether the error shows that nothing listens on the port, or that a new process does."""
     restarted = isinstance(error, tf.errors.FailedPreconditionError)
     return restarted or "Connection refused" in error.message

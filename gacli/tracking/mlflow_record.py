@@ -86,7 +86,7 @@ class MlflowRecord:
         return found.experiment_id if found else self._client.create_experiment(candidate)
 
     def _log_config(self, subject: Subject, logged: Mapping[str, str]) -> None:
-        """A parameter cannot change, so what a resume changes becomes a tag."""
+        """Log the keys as parameters. Those cannot change, so a resume's changes become tags."""
         values = {
             _key(key): (value if isinstance(value, str) else json.dumps(value))[:MAX_VALUE_LENGTH]
             for key, value in dotted(dict(subject.keys)).items()

@@ -38,7 +38,7 @@ class Crashed(GacliError):
 
 
 class Killed(Crashed):
-    """By SIGKILL, which is also how a host runs out of memory."""
+    """The process got SIGKILL, which is also what a host does when it runs out of memory."""
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def warm_up() -> None:
 
 @contextmanager
 def _apart_from_caller() -> Iterator[None]:
-    """`multiprocessing` would run the caller's script again in the child, and fix its method."""
+    """Keep `multiprocessing` from rerunning the caller's script, or fixing its start method."""
     main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
     stand_in = ModuleType("__main__")
     vars(stand_in).update(vars(main), __file__=None, __spec__=None)  # Other threads may look in it.
