@@ -19,10 +19,8 @@ from gacli.compat.variables import as_single_device
 from gacli.config.schema import Config
 from gacli.data.base import Data
 from gacli.errors import UserError
-from gacli.models.build import is_known_to_ignore_padding
 from gacli.models.instantiate import describe
 from gacli.structure import declared_structure
-from gacli.tasks import make_task
 
 
 class TrimmingChoice(NamedTuple):
@@ -60,9 +58,6 @@ def choose_trimming(
     trimming = Trimming(full_length=padding.length, in_targets=in_targets, sorts=sorts)
     structures = filter(None, map(declared_structure, all_layers(forward.model)))
     is_known = ignores_padding or any(structure.ignores_padding for structure in structures)
-    is_known = is_known or is_known_to_ignore_padding(
-        config.model, make_task(config.task).problem(data.info)
-    )
     reason = None
     if accelerator == "tpu":
         reason = "a TPU needs one shape for the whole step"

@@ -42,6 +42,7 @@ class RunWriter:
         self._folder, self._config, self._dist = folder, config, dist
         self._model, self._lora, self._position = parts.saved_model, parts.lora, position
         self._loss_variables = loss_variables(parts.loss, parts.model)
+        self._revision = parts.family.preset.commit if parts.family else None
         self.warning: str | None = None
         if not self._dist.is_chief:
             return
@@ -147,6 +148,7 @@ class RunWriter:
                     if position.initial_metrics
                     else {}
                 ),
+                **({"revision": self._revision} if self._revision else {}),
                 **fields,
                 checksums=self._checksums,
                 fingerprints=position.data,

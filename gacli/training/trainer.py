@@ -21,6 +21,7 @@ from gacli.errors import Diverged
 from gacli.layout.out_of_memory import StepMemory, catch_out_of_memory, model_too_large
 from gacli.layout.plan import plan_layout
 from gacli.models.lora import changing_weights
+from gacli.models.pretrained.preset import recorded_commit
 from gacli.pipeline.heap import collecting_rarely, release_freed_memory
 from gacli.runs.events import Channel, LoggedMetrics, Notice, Progress, Started
 from gacli.runs.folder import RunFolder
@@ -65,10 +66,11 @@ class Trainer:
         batches = plan_batches(config, dist.replicas)
         apply_process_settings(config)
         kept_preset = folder.preset if folder.has_checkpoint() else None
+        commit = dist.all_gather(recorded_commit(kept_preset))[0]  # Only the chief has the folder.
 
         with catch_out_of_memory(model_too_large(config)), collecting_rarely():
             with dist.strategy.scope():
-                assembly = assemble(config, self._notify, kept_preset)
+                assembly = assemble(config, self._notify, kept_preset, commit)
                 config, rate_notice = resolve_learning_rate(config, assembly)
                 compiled = compile_for_fit(config, assembly, batches)
                 layout = plan_layout(config, assembly, compiled, batches, dist, auto_plan)

@@ -25,7 +25,6 @@ def shared_blocks(model: keras.Model) -> list[LayerBlock]:
     """The blocks, at any depth of `model`, that were declared with a design."""
     structures = filter(None, map(declared_structure, all_layers(model)))
     blocks = [block for structure in structures for block in structure.blocks]
-    blocks += [LayerBlock(one, one.design) for one in all_layers(model) if hasattr(one, "design")]
     return [one for one in blocks if isinstance(one, LayerBlock) and one.design is not None]
 
 

@@ -11,7 +11,7 @@ from gacli.config.credentials import refuse_credentials
 from gacli.config.schema import datasets, models, optimizers, tasks
 from gacli.config.schema.datasets.base import DatasetConfig
 from gacli.config.schema.lora import LoraConfig
-from gacli.config.schema.models import ModelConfig
+from gacli.config.schema.models import ModelConfig, OwnModelConfig
 from gacli.config.schema.optimizers import OptimizerConfig
 from gacli.config.schema.schedule import ScheduleConfig
 from gacli.config.schema.section import (
@@ -96,7 +96,7 @@ class VerifyConfig(Section):
     """Steps that `gacli verify` trains in each layout."""
 
 
-class CustomModelConfig(ModelConfig, Target):
+class CustomModelConfig(OwnModelConfig, Target):
     """A user's own `model._target_`."""
 
 
