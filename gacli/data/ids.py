@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -28,9 +28,23 @@ _NUMBER = re.compile(r"[-+]?[0-9]{1,99}([.,][0-9]{0,99})?(e[-+]?[0-9]{1,2})?")
 def plain_id(cell: str) -> str:
     """Return the form that the spellings of one id share, as 7, 7.0 and 007, or Ab and AB."""
     text = " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
+    if not text[-1:].isdigit() and text[-1:] not in ".,":
+        return text
     if _GROUPED.fullmatch(text):
         text = re.sub("[, ']", "", text)
     return str(Fraction(text.replace(",", "."))) if _NUMBER.fullmatch(text) else text
+
+
+def refuse_twin_classes(names: Iterable[str], source: str, remedy: str = "") -> None:
+    """Refuse slips such as Yes, yes and "yes.". Single letters, as a and A, may well be meant."""
+    first_spelling: dict[str, str] = {}
+    for name in (name for name in names if len(name) > 1):
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (twin := first_spelling.setdefault(plain or name, name)) != name:
+            raise UserError(
+                f"{source}: the labels '{twin[:80]}' and '{name[:80]}' could be one class or two. "
+                f"Spell them alike, or give them different names{remedy}."
+            )
 
 
 def read_ids(path: Path, name: str, keys: Mapping[str, Any]) -> tuple[str, list[Any]]:
@@ -38,7 +52,6 @@ def read_ids(path: Path, name: str, keys: Mapping[str, Any]) -> tuple[str, list[
 
     `keys` are the run's saved ways of reading a file.
     """
-    keys = keys if isinstance(keys, Mapping) else {"encoding": keys}
     if path.suffix.lower() == ".npz":
         arrays = numpy_files.read_numpy_file(path)
         if not (found := match_name(name, list(arrays))):

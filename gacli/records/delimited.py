@@ -101,9 +101,12 @@ def find_quoting(
 ) -> Quoting:
     """Tell what a file's quotes mean, by whether a CSV writer could have put them there."""
     is_inside = spans = is_ragged = has_bare = has_doubled = False
-    opened = ""
+    opened, before_quote, before_space = "", f'{delimiter}"', f"{delimiter} "
     for line in lines:
         if not (is_inside or '"' in line) or line.isspace():
+            continue
+        if not (is_inside or line[0] in '" ' or before_quote in line or before_space in line):
+            has_bare = True  # No cell starts with a quote, so the line need not be split.
             continue
         cells = [cell.strip() for cell in line.split(delimiter)]
         is_ragged |= not len(trim(cells)) <= width <= len(cells)

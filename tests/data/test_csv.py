@@ -128,6 +128,7 @@ def test_a_two_way_number_follows_the_file_or_the_setting(table, content, keys, 
         ('x,y,kind\n1,"p,a\n2,"q",b\n3,r,a\n', "row 2: a cell opens with a quote"),
         ("x,x,kind\n1,2,a\n", "two columns are named 'x'"),
         ("Title\nx;kinds\n1;a\n", "no column 'kind'. Did you mean 'kinds'"),
+        ("x,kind\n1,yes\n2,no\n3,Yes.\n", "'Yes.' and 'yes' could be one class or two"),
         ("x,kind\n1,a\n2,a\n", "only the class 'a'"),
         ("kind\na\nb\n", "no column to learn from"),
         ("x,kind\n", "no rows"),
@@ -155,13 +156,12 @@ def test_columns_can_be_ignored_or_made_categories(table):
 
 
 def test_the_reading_is_reported(table):
-    notices = table("Survey\nx,pet,kind\n1,cat,yes\n,Cat.,YES\n").notices
+    notices = table("Survey\nx,pet,kind\n1,cat,yes\n,Cat.,no\n").notices
     assert notices[0].endswith("the table starts at row 2.")
     assert notices[1:] == (
         "Read as categories: pet (2).",
         "Gaps filled with the mean: x.",
         "'cat' and 'Cat.' look alike, but count as two categories of 'pet'.",
-        "'YES' and 'yes' look alike, but count as two classes.",
     )
 
 

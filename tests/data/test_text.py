@@ -100,6 +100,7 @@ def test_json_fields_can_be_named_and_hold_numbers(text, fetch):
     ("content", "message"),
     [
         (" \n\n", "no text"),
+        ("a\tyes\nb\tno\nc\tYES\n", "'YES' and 'yes' could be one class or two"),
         ("text,label\n,a\n,b\n", "Every text"),
         ("a\tx\n\nb\n", "line 3: there is no label"),
         ('{"text": "a", "label": 1}\n{"text": "b"}\n', "line 2: there is no label"),

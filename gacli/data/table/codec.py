@@ -91,7 +91,9 @@ class TableCodec(Codec):
         for name in self.images:
             shape, own = tuple(keys["image_shape"]), keys.get("image_options", {}).get(name, {})
             info = DataInfo(kind="images", input_shape=shape, input_dtype="float32")
-            codecs[name] = ImageCodec(replace(info, preprocessing=own))
+            codecs[name] = ImageCodec(
+                replace(info, preprocessing=own, pixel_range=self.info.pixel_range)
+            )
         return codecs
 
     @property

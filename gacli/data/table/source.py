@@ -12,7 +12,7 @@ import tensorflow as tf
 from gacli.config.schema.datasets.records import CsvConfig, TableConfig
 from gacli.data.base import Data, DataInfo, Examples, Padding, Request, Split
 from gacli.data.holdout import Holdout, Part, hold_out, read_splits
-from gacli.data.ids import plain_id
+from gacli.data.ids import plain_id, refuse_twin_classes
 from gacli.data.images.codec import ImageCodec
 from gacli.data.images.decoding import THREADS
 from gacli.data.images.intensity import measures_bytes
@@ -100,7 +100,6 @@ def open_table(config: TableConfig, request: Request) -> Data:
     notices = [notice for one in (table, *others) for notice in one.notices]
     if not saved:
         notices += _describe_columns(table, codec, config)
-        notices += note_near_twins(info.class_names or ())
     return Data(
         **parts.splits(as_split, lambda store, index: store.name_of(index, config.id)),
         info=info,
@@ -207,6 +206,11 @@ def _fit(
         info = replace(info, target_shape=info.input_shape[:2])
         return request.targets.expect(Masks, "A mask").fit_masks(info, surveyed, None)
     info = targets.fit_columns(info, table.labels, rows, None)
+    for name, labels in table.labels.items():
+        if not (config.legacy_reading or match_name(name, config.categorical)):
+            classes = (info.of_output(name) if info.outputs else info).class_names or ()
+            remedy = ", or list the column in dataset.categorical"
+            refuse_twin_classes(classes, labels.source, remedy)
     ((name, labels), *_) = table.labels.items()
     if info.outputs or labels.values.dtype == object:
         return info

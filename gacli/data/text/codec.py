@@ -96,12 +96,15 @@ class TextCodec(Codec):
         return [*start, *map(int, self.tokenizer.encode(text))]
 
     def tokenize(self, text: str) -> np.ndarray:
-        start, end = (
-            [] if id is None else [id] for id in (self.tokenizer.start_id, self.tokenizer.end_id)
-        )
-        return np.concatenate(
-            [start, self.tokenizer.encode(text), end], dtype=np.int32, casting="unsafe"
-        )
+        start, end = self._edges
+        tokens = self.tokenizer.encode(text)
+        return np.concatenate([start, tokens, end], dtype=np.int32, casting="unsafe")
+
+    @cached_property
+    def _edges(self) -> list[np.ndarray]:
+        """The start token and the end token, each as an array that may be empty."""
+        ids = (self.tokenizer.start_id, self.tokenizer.end_id)
+        return [np.array([] if id is None else [id], np.int32) for id in ids]
 
     def cut(self, tokens: np.ndarray) -> np.ndarray:
         if len(tokens) > self.length and self._keeps_end_token:

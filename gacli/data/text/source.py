@@ -8,7 +8,8 @@ import numpy as np
 from gacli.config.schema.datasets.records import TextConfig
 from gacli.data.base import Data, Request
 from gacli.data.holdout import Part, hold_out, read_splits, whole
-from gacli.data.labels import SKIP_UNLABELLED, Labels, note_near_twins, note_unlabelled
+from gacli.data.ids import refuse_twin_classes
+from gacli.data.labels import SKIP_UNLABELLED, Labels, note_unlabelled
 from gacli.data.splits import digest
 from gacli.data.targets import LabelCodec, NextTokens
 from gacli.data.text.codec import TextCodec
@@ -65,6 +66,8 @@ def open_text(config: TextConfig, request: Request) -> Data:
     info = replace(codec.info, label_name=format.label, fingerprint=files.train.fingerprint)
     if targets:
         info = targets.fit_labels(info, labels, request.saved)
+    if not (request.saved or config.legacy_reading):
+        refuse_twin_classes(info.class_names or (), labels.source)
 
     def as_texts(part: Part[Corpus]) -> Part[ReadTexts]:
         corpus = part.store
@@ -79,7 +82,6 @@ def open_text(config: TextConfig, request: Request) -> Data:
     notices = (
         *files.notices,
         *(notice for corpus in corpora for notice in corpus.notices),
-        *note_near_twins(info.class_names or ()),
         *parts.notices,
     )
     return as_data(
