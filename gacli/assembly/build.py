@@ -20,7 +20,13 @@ from gacli.data.arrays import ArrayCodec
 from gacli.data.base import Data
 from gacli.data.codec import codec_for
 from gacli.data.splits import digest
-from gacli.models.build import build_model, check_saves, freeze, trained_image_size
+from gacli.models.build import (
+    build_model,
+    check_compiled_loss,
+    check_saves,
+    freeze,
+    trained_image_size,
+)
 from gacli.models.lora import Lora, add_adapters
 from gacli.models.outputs import OutputSpec, check_vocabulary, probe
 from gacli.models.pretrained import Family, open_family
@@ -86,6 +92,8 @@ def assemble(
     problem = task.problem(data.info)
     model, outputs = starting_model(config, problem, sample(data)[0], family)
     data = with_pixel_range(data, model, getattr(config.model, "pixel_range", 1))
+    if not (config.task.loss or problem.outputs or kept_preset):  # A run that has begun goes on.
+        check_compiled_loss(model)
     unloadable = check_saves(model)
     lora, start = adapt(model, config, problem)
     freeze(model, config.model.freeze)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -36,6 +37,9 @@ FACTS = (
     *("vocabulary_size", "pad_id", "target_mean", "target_deviation", "output_shapes"),
 )
 NAMES_SHOWN = 12
+_PLAIN_LOSSES = re.compile(
+    r"(sparse_?)?(categorical|binary)_?crossentropy|mean_?squared_?error|mse", re.IGNORECASE
+)
 
 
 def own_tokenizer(config: ModelConfig, embeds: bool = False) -> Any:
@@ -112,6 +116,18 @@ def is_known_to_ignore_padding(config: ModelConfig, problem: Problem) -> bool:
     """Whether gacli wrote the network, which then masks what follows a text's last token."""
     is_native = isinstance(open_family(config), Decoder | Encoder)
     return is_native or isinstance(config, TransformerConfig)
+
+
+def check_compiled_loss(model: keras.Model) -> None:
+    """Refuse a model that was compiled with an unusual loss, which gacli would not use."""
+    loss = getattr(model, "loss", None) if model.compiled else None
+    name = loss if isinstance(loss, str) else getattr(loss, "name", getattr(loss, "__name__", loss))
+    is_plain = _PLAIN_LOSSES.fullmatch(str(name)) and not getattr(loss, "label_smoothing", 0)
+    if loss is not None and not is_plain:
+        raise UserError(
+            f"The model was compiled with the loss {name}, and gacli would train it with the "
+            "task's own. Name that loss in task.loss, or remove the call of compile()."
+        )
 
 
 def check_saves(model: keras.Model) -> list[str]:

@@ -88,3 +88,9 @@ def two_inputs():
     inputs = {name: keras.Input((1,), name=name) for name in ("left", "right")}
     joined = layers.Concatenate()(list(inputs.values()))
     return keras.Model(inputs, layers.Dense(1, use_bias=False, kernel_initializer="zeros")(joined))
+
+
+def compiled(output_shape, loss):
+    model = sequential(output_shape)
+    model.compile("adam", loss)
+    return model

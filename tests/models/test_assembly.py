@@ -81,6 +81,15 @@ def test_a_model_that_keras_could_not_load_again_is_pointed_out(assembled):
         )
 
 
+def test_a_compiled_loss_is_never_replaced_by_a_different_one(assembled):
+    own = "model._target_=my_models.compiled"
+    with pytest.raises(UserError, match=r"compiled with the loss huber.*task\.loss"):
+        assembled(own, "+model.loss={_target_:keras.losses.Huber}")
+    plain = "{_target_:keras.losses.SparseCategoricalCrossentropy}"
+    for keys in ([f"+model.loss={plain}"], ["+model.loss=huber", f"task.loss={plain}"]):
+        assert "comes compiled" in assembled(own, *keys).data.notices[-1]
+
+
 def save(*stack):
     model = keras.Sequential([keras.Input((4,)), *stack])
     model.compile("adam", "mse")

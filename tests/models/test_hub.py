@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,13 @@ pytestmark = [pytest.mark.hub, pytest.mark.slow]
 keras_hub = pytest.importorskip("keras_hub", reason="needs the hub extra")
 
 RESNET, GPT2 = "hf://timm/resnet18.a1_in1k", "hf://distilbert/distilgpt2"
+OF_IMAGES = Problem(
+    task="classification",
+    input_shape=(224, 224, 3),
+    input_dtype="float32",
+    target_shape=(),
+    classes=4,
+)
 
 
 def test_the_short_resnet_recipe_learns_and_evaluates(gacli):
@@ -38,14 +46,7 @@ def test_the_short_resnet_recipe_learns_and_evaluates(gacli):
 
 def test_images_get_the_presets_own_preprocessing(policy):
     assert open_family(hub_config(RESNET)).image_size == (224, 224)
-    problem = Problem(
-        task="classification",
-        input_shape=(224, 224, 3),
-        input_dtype="float32",
-        target_shape=(),
-        classes=4,
-    )
-    model = build_model(hub_config(RESNET), problem)
+    model = build_model(hub_config(RESNET), OF_IMAGES)
     x = np.random.default_rng(0).random((1, 224, 224, 3), "float32")
     converter = keras_hub.layers.ImageConverter.from_preset(RESNET)
     features = keras_hub.models.Backbone.from_preset(RESNET)(converter(x * 255))
@@ -53,7 +54,7 @@ def test_images_get_the_presets_own_preprocessing(policy):
     np.testing.assert_allclose(model(x), np.mean(features, (1, 2)) @ kernel + bias, atol=1e-4)
 
     policy("mixed_bfloat16")
-    mixed = build_model(hub_config(RESNET), problem)
+    mixed = build_model(hub_config(RESNET), OF_IMAGES)
     assert mixed.layers[-1].backbone.get_layer("conv1_conv").compute_dtype == "bfloat16"
     assert mixed(x).dtype == "float32"
 
@@ -62,10 +63,9 @@ def test_a_timm_head_keeps_its_hidden_layer_and_a_last_one_that_fits():
     from safetensors.numpy import load_file
 
     config = hub_config("hf://timm/mobilenetv3_small_100.lamb_in1k")
-    images = {"input_shape": (224, 224, 3), "input_dtype": "float32", "target_shape": ()}
     for classes in (4, 1000):
         family = open_family(config)
-        model = family.build(config, Problem(task="classification", classes=classes, **images))
+        model = family.build(config, replace(OF_IMAGES, classes=classes))
         stored = load_file(family.preset.source / "model.safetensors")
         *_, hidden_bias, _, bias = model.get_weights()
         np.testing.assert_array_equal(hidden_bias, stored["conv_head.bias"])
@@ -94,7 +94,7 @@ def test_keras_hubs_language_model_gets_its_tokenizer_and_ignores_padding():
 
 def test_a_preset_that_is_not_there_is_named(tmp_path):
     with pytest.raises(UserError, match=r"cannot load '.*absent'"):
-        open_family(hub_config(str(tmp_path / "absent"))).tokenizer  # noqa: B018
+        build_model(hub_config(tmp_path / "absent"), OF_IMAGES)
 
 
 def test_a_text_classifier_from_a_folder_ignores_padding(tmp_path):

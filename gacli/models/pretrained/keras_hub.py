@@ -91,9 +91,7 @@ class KerasHub(Family):
         published = None if self._converter == "keras_hub" else self.published_tokenizer(kind)
         if published or self._is_image_model:
             return published
-        if not (tokenizer := keras_hub_tokenizer(self.preset)):
-            self._pixels  # noqa: B018 (It refuses a preset that is neither of text nor of images.)
-        return tokenizer
+        return keras_hub_tokenizer(self.preset)
 
     @property
     def image_size(self) -> tuple[int, int] | None:
@@ -166,7 +164,7 @@ class KerasHub(Family):
         )
 
     def _apply_to_images(self, config: HubConfig, problem: Problem, inputs: Symbol) -> Symbol:
-        images, pixels = as_rgb(inputs, problem, f"hub with '{self.preset.name}'"), self._pixels
+        pixels, images = self._pixels, as_rgb(inputs, problem, f"hub with '{self.preset.name}'")
         classifier = self._task_model("ImageClassifier", config, problem)
         if None not in (size := tuple(classifier.input_shape[1:3])):
             images = resized(images, size)
