@@ -7,7 +7,7 @@ import pytest
 
 from gacli.cluster import capacity
 from gacli.config.compose import compose
-from gacli.config.saved import write_config
+from gacli.runs.config_file import write_config
 
 HUGE = 10**9
 

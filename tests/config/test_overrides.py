@@ -5,8 +5,8 @@ import pytest
 
 from gacli.config.compose import compose
 from gacli.config.hydra.overrides import from_shell, parse, to_shell, value_text
-from gacli.config.saved import read_config, write_config
 from gacli.errors import UserError
+from gacli.runs.config_file import read_config, write_config
 
 NAMES = [
     *("a/b=c", "données", "two words", "a,b", "007", "1e3", "true", "12:30", "x[:80%]", "[a]"),

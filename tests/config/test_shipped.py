@@ -6,8 +6,8 @@ from omegaconf import OmegaConf
 from gacli.config.compose import compose
 from gacli.config.hydra.loader import Loader
 from gacli.config.hydra.sources import BUILT_IN, GROUPS
-from gacli.config.saved import read_config, write_config
 from gacli.config.schema.root import VARIANTS
+from gacli.runs.config_file import read_config, write_config
 
 TARGETED = [group for group, variants in VARIANTS.items() if variants.key == "_target_"]
 OPTIONS = [f"{g}={file.stem}" for g in GROUPS for file in sorted((BUILT_IN / g).glob("*.yaml"))]

@@ -7,10 +7,10 @@ import pytest
 from gacli.config.compose import compose
 from gacli.config.hydra import loader, sources
 from gacli.config.hydra.grid import JobComposer
-from gacli.config.saved import read_config, write_config
 from gacli.config.schema import tasks
 from gacli.config.schema.tags import Recipe
 from gacli.errors import UserError
+from gacli.runs.config_file import read_config, write_config
 
 TEXT = ["dataset=text", "dataset.path=/a"]
 

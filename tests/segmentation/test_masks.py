@@ -12,10 +12,10 @@ from PIL import ExifTags, Image
 
 import gacli.data
 from gacli.config.compose import compose
-from gacli.config.saved import config_from_text, config_to_text
 from gacli.data.base import DataInfo
 from gacli.data.masks.scheme import Scheme
 from gacli.errors import UserError
+from gacli.runs.config_file import config_from_text, config_to_text
 from gacli.tasks import make_task
 from tests.segmentation.samples import COLOURS, blocks, fetched, load, paletted, save, write_set
 
