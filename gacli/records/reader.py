@@ -261,11 +261,18 @@ def _grid_blocks(
 ) -> Iterator[_Block]:
     with _open_grid(path, kind, expected, options) as grid:
         names, unnamed = grid.header.names, set()
-        while rows := list(itertools.islice(grid.rows, _BLOCK_ROWS)):
-            columns = list(zip(*(cells for _, cells in rows), strict=True))
+        while True:
+            # One flat list, since a list per row would keep the garbage collector busy.
+            numbers, flat = [], []
+            for number, cells in itertools.islice(grid.rows, _BLOCK_ROWS):
+                numbers.append(number)
+                flat += cells
+            if not numbers:
+                break
+            columns = [tuple(flat[i :: len(names)]) for i in range(len(names))]
             unnamed |= {i + 1 for i, name in enumerate(names) if not name and any(columns[i])}
             kept = {n: columns[i] if keep(n) else None for i, n in enumerate(names) if n}
-            yield "row", [number for number, _ in rows], kept
+            yield "row", numbers, kept
     result.delimiter = grid.header.delimiter
     result.typed |= {match_name(names[i], result.names) or "" for i in grid.typed}
     if grid.has_plain_quotes and options.quotes == "auto":

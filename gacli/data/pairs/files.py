@@ -45,8 +45,8 @@ class Pairing(NamedTuple):
     """One record. Each of its positives makes an example, with all the negatives."""
 
     anchor: str
-    positives: list[str]
-    negatives: list[str]
+    positives: tuple[str, ...]
+    negatives: tuple[str, ...]
 
 
 class PairsFile(NamedTuple):
@@ -73,16 +73,17 @@ def read_pairs(
 
     cells = {name: source.values(name) for name in (roles.anchor, roles.positive, *roles.negatives)}
 
-    def texts(index: int, name: str) -> list[str]:
-        values = cell if isinstance(cell := cells[name][index], list) else [cell]
-        return [as_text(value, source, index, name) for value in values]
+    def texts(index: int, name: str) -> tuple[str, ...]:
+        if isinstance(cell := cells[name][index], list):
+            return tuple(as_text(value, source, index, name) for value in cell)
+        return (as_text(cell, source, index, name),)
 
     records = []
     for index, anchor in enumerate(cells[roles.anchor]):
         anchor = as_text(anchor, source, index, roles.anchor)
         negatives = [text for name in roles.negatives for text in texts(index, name)]
-        positives = texts(index, roles.positive) or [as_text("", source, index, roles.positive)]
-        records.append(Pairing(anchor, positives, negatives[: config.max_negatives]))
+        positives = texts(index, roles.positive) or (as_text("", source, index, roles.positive),)
+        records.append(Pairing(anchor, positives, tuple(negatives[: config.max_negatives])))
 
     notice = f"Anchors are in '{roles.anchor}' and positives in '{roles.positive}'"
     if any(record.negatives for record in records):

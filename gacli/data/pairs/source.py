@@ -1,6 +1,5 @@
 """`dataset=pairs`. An example's inputs are its texts' tokens, and its targets are their ids."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -29,13 +28,10 @@ FREE_TEXTS = 10**6
 
 class Pairs(NamedTuple):
     file: PairsFile
-    examples: list[list[str]]
+    examples: list[tuple[str, ...]]
     """Each one's anchor, positive and negatives."""
     units: np.ndarray
     """For each example, the number of its anchor. Those are what is held out."""
-
-    def contents(self) -> Iterator[tuple[str, ...]]:
-        return map(tuple, self.examples)
 
 
 class DistinctTexts:
@@ -83,7 +79,7 @@ def open_pairs(config: PairsConfig, request: Request) -> Data:
         request,
         lambda: np.zeros(len(train.indices)),
         test=files.test,
-        contents=Pairs.contents,
+        contents=lambda store: store.examples,
         unit="example" if len(train.indices) == len(train.store.examples) else "anchor",
     ).map(_by_example)
     stores = [part.store for part in (train, files.validation, files.test) if part]
@@ -145,7 +141,7 @@ def _as_examples(file: PairsFile, config: PairsConfig) -> Part[Pairs]:
             f"all {len(most.negatives):,} negatives, and the limit is {MAX_REPEATS} times the "
             f"file's texts. Keep the first few, as with dataset.max_negatives={FREE_WIDTH - 2}."
         )
-    examples = [[one.anchor, text, *one.negatives] for one in records for text in one.positives]
+    examples = [(one.anchor, text, *one.negatives) for one in records for text in one.positives]
     if config.legacy_reading:
         units = np.arange(len(examples))
     else:
