@@ -119,7 +119,8 @@ def _read_files(
             notation = replace(notation, date_order=config.date_order, date_orders={})
         roles = Roles(codec.kinds, codec.texts, codec.images, notation)
         options = replace(options, expect_plain_quotes="expect_plain_quotes" in keys)
-    unread = [n for n in config.ignore if not match_name(n, [config.id or "", config.group or ""])]
+    needed = [*config.label, config.id or "", config.group or "", *(roles.vector if roles else ())]
+    unread = [name for name in config.ignore if not match_name(name, needed)]
 
     def read(shards: Shards) -> Part[Table]:
         nonlocal options, roles
