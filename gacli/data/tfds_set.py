@@ -41,7 +41,8 @@ def open_tfds(config: TfdsConfig, request: Request) -> Data:
         builder = builder_in_folder(config.path)
     else:
         builder = prepared_builder(str(config.name), config.data_dir, request.announce)
-    features, masks = Features(builder, config, request.targets.task), None
+    features = Features(builder, config, request.targets.task)
+    masks: Masks | None = None
     label: Feature | None
     match request.targets:
         case Masks() as masks:

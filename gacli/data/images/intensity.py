@@ -170,7 +170,7 @@ class Intensity:
     def _as_floats(self, raster: Raster, shape: Sequence[int]) -> np.ndarray:
         """Missing pixels become 0, as padding is. Transparent ones become 1, as in 8 bits."""
 
-        def resized(channel: int) -> Image.Image:
+        def resized(channel: int) -> np.ndarray:
             def read_strip(top: int, bottom: int) -> Image.Image:
                 values = raster.values[top:bottom, :, channel]
                 scaled = self.scale(
@@ -181,7 +181,7 @@ class Intensity:
                     scaled = scaled * opacity + (1 - opacity)
                 return Image.fromarray(scaled)
 
-            return resize_strips(read_strip, raster.values.shape, shape)
+            return np.asarray(resize_strips(read_strip, raster.values.shape, shape))
 
         planes = np.dstack([resized(channel) for channel in range(raster.values.shape[2])])
         if planes.shape[2] > shape[2]:

@@ -145,7 +145,12 @@ def match_files(
 
     matched: dict[Path, Path] = {}
     # Equal names go first, since a mark or a number may be part of a name.
-    for keys in ((str, str), (_without_marks, _without_marks), (_without_first_channel, str)):
+    ways: list[Sequence[Callable[[str], str]]] = [
+        (str, str),
+        (_without_marks, _without_marks),
+        (_without_first_channel, str),
+    ]
+    for keys in ways:
         by_key = [_grouped(names, key) for names, key in zip((images, masks), keys, strict=True)]
         for name in sorted(by_key[0].keys() & by_key[1].keys()):
             image, mask = (_single(paths[name]) for paths in by_key)

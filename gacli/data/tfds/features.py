@@ -79,7 +79,8 @@ class Features:
     def __init__(self, builder: Any, config: TfdsConfig, task: str) -> None:
         self._set_name, self._config, self._task = builder.name, config, task
         self._by_name = {feature.name: feature for feature in _flatten(builder.info.features)}
-        self._default_input, self._default_label, *_ = builder.info.supervised_keys or (None, None)
+        supervised: Any = builder.info.supervised_keys or (None, None)
+        self._default_input, self._default_label = supervised[:2]
 
     def choose_text(self) -> Feature:
         inputs = self._find("input", self._config.input or self._default_input)
