@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from gacli.config.schema.models import HubConfig
-from gacli.models import hub
-from gacli.models.causal.cache import CachedPredictor
+from gacli.models.pretrained import Decoder, open_family
+from gacli.models.pretrained.decoder import CachedPredictor
 from gacli.models.spec import Problem
 
 LENGTH, PROMPT, NEW = 128, 64, 8
@@ -45,10 +45,10 @@ def main() -> None:
         target_shape=(LENGTH,),
         vocabulary_size=100 + PROMPT,
     )
-    settings = hub.causal_settings(config, problem)
-    assert settings
+    family = open_family(config)
+    assert isinstance(family, Decoder)
     before = peak_bytes()
-    model = hub.build(config, problem)
+    model = family.build(config, problem)
     size, rise = 4 * model.count_params(), peak_bytes() - before
     print(f"Weights of {size / 1e6:.0f} MB raise the process's peak by {rise / size:.2f} × that.")
 
@@ -56,7 +56,7 @@ def main() -> None:
     plain, slow = generate(
         lambda t: forward(np.pad([t], [(0, 0), (0, LENGTH - len(t))]))[len(t) - 1]
     )
-    cached, fast = generate(CachedPredictor(settings, model))
+    cached, fast = generate(CachedPredictor(family, model))
     print(
         f"A token takes {1000 * fast:.0f} ms with the cache, and {slow / fast:.1f} × that without. "
         f"The tokens {'agree' if plain == cached else 'DIFFER'}."

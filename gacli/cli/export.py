@@ -74,7 +74,7 @@ def check_file(name: str, output: Path) -> None:
 
 
 def check_hf(folder: RunFolder, name: str, output: Path) -> None:
-    if not folder.preset.is_dir():
+    if not (folder.preset / "tokenizer.json").is_file():
         raise UserError(
             f"--format {name} needs a Hugging Face text model from model=hub, "
             f"and '{folder.path}' does not hold one. Use --format saved_model, or model.keras."

@@ -25,7 +25,7 @@ from gacli.assembly.variables import weights_digest
 from gacli.config.batch import BatchPlan, ceil_div
 from gacli.config.schema import Config
 from gacli.errors import UserError
-from gacli.inference.load import open_trained, with_kept_preset
+from gacli.inference.load import open_trained
 from gacli.inference.own_data import load_checked
 from gacli.layout.plan import make_scorer
 from gacli.runs.evaluation import ClassFigures, Evaluation
@@ -39,11 +39,13 @@ from gacli.tasks.base import Output, Report, TrainedModel
 from gacli.tasks.objective import OfOutput
 
 
-def evaluate(given: Config, model_path: Path, on_test: bool = False) -> Evaluation:
-    trained, folder = open_trained(given, model_path), RunFolder(model_path.parent)
-    config = with_kept_preset(given, folder)
+def evaluate(config: Config, model_path: Path, on_test: bool = False) -> Evaluation:
+    trained, folder = open_trained(config, model_path), RunFolder(model_path.parent)
     data = load_checked(
-        lambda: load_data(config, saved=trained.info), given, folder, on_test=on_test
+        lambda: load_data(config, trained.family, saved=trained.info),
+        config,
+        folder,
+        on_test=on_test,
     )
     if on_test and not data.test:
         raise UserError("The run has no test split. Leave out --test, or add dataset.test_path.")
@@ -51,7 +53,7 @@ def evaluate(given: Config, model_path: Path, on_test: bool = False) -> Evaluati
     task = make_task(config.task)
     parts = with_objective(config, task, trained.problem, trained.model, trained.outputs, data)
     load_loss_weights(loss_variables(parts.loss, parts.model), model_path)
-    return _score(given, parts, trained, model_path, on_test)
+    return _score(config, replace(parts, family=trained.family), trained, model_path, on_test)
 
 
 def _score(
@@ -112,7 +114,7 @@ def _starting_model(
 ) -> keras.Model:
     """Build the model that the run began with, which the saved one no longer holds."""
     keras.config.set_dtype_policy(config.precision)
-    model, _ = starting_model(config, trained.problem, trained.example)
+    model, _ = starting_model(config, trained.problem, trained.example, trained.family)
     if with_adapter and config.lora.path:
         config.lora.check_files()
         _, digests = adapt(model, config, trained.problem)

@@ -20,7 +20,7 @@ def predict(config: Config, model_path: Path, request: PredictRequest) -> tuple[
     notices: list[str] = []
     trained = open_trained(config, model_path, reads_files=True)
     if isinstance(config.dataset, Target) and tf.nest.is_nested(trained.example):
-        stored = load_data(config).train.fetch(tf.zeros(1, tf.int64))[0]
+        stored = load_data(config, trained.family).train.fetch(tf.zeros(1, tf.int64))[0]
         trained = replace(trained, codec=NamedInputsCodec(trained.info, stored))
     task = make_task(config.task)
     count = predictor_of(task)(task, trained, request, notices.append).write()

@@ -14,14 +14,13 @@ from gacli.config.schema.models import (
     ApplicationConfig,
     FileConfig,
     ModelConfig,
-    TransformerConfig,
 )
 from gacli.config.schema.section import Target
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
 from gacli.models import application, mixed
 from gacli.models.instantiate import describe, instantiate
-from gacli.models.pretrained import Decoder, Encoder, Family, open_family
+from gacli.models.pretrained import Family, open_family
 from gacli.models.spec import Problem
 
 # gacli's step takes the place of these, so a model's own version would never run.
@@ -42,7 +41,7 @@ _PLAIN_LOSSES = re.compile(
 )
 
 
-def own_tokenizer(config: ModelConfig, embeds: bool = False) -> Any:
+def own_tokenizer(config: ModelConfig) -> Any:
     family = open_family(config)
     return family.tokenizer if family else None
 
@@ -110,12 +109,6 @@ def freeze(model: keras.Model, patterns: Iterable[str]) -> None:
         raise UserError(
             "The model has no weight left to train. Narrow model.freeze, or make a layer trainable."
         )
-
-
-def is_known_to_ignore_padding(config: ModelConfig, problem: Problem) -> bool:
-    """Whether gacli wrote the network, which then masks what follows a text's last token."""
-    is_native = isinstance(open_family(config), Decoder | Encoder)
-    return is_native or isinstance(config, TransformerConfig)
 
 
 def check_compiled_loss(model: keras.Model) -> None:

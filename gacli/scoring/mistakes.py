@@ -15,9 +15,8 @@ from gacli.config.schema import Config
 from gacli.config.schema.section import Target
 from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.data.arrays import ArrayCodec
-from gacli.data.base import Data, Split
+from gacli.data.base import Split
 from gacli.data.codec import codec_for
-from gacli.models.build import own_tokenizer
 from gacli.pipeline.blocks import batch_spec
 from gacli.runs.mistakes import PNG_ADDRESS, Example, Mistakes, OutputMistakes
 from gacli.scoring.evaluator import Evaluator, concatenated, subset
@@ -82,7 +81,7 @@ def find_mistakes(
     model_name: str,
 ) -> Mistakes:
     """`scored` holds the targets and the model's outputs for the examples at `indices`."""
-    data, found = parts.data, []
+    found = []
     for output in filter(is_classifier, parts.outputs):
         head, (targets, predictions) = find_head(output.spec, output.problem), output.pick(*scored)
         assert head
@@ -94,7 +93,7 @@ def find_mistakes(
         losses = -log_probabilities[np.arange(len(labels)), labels]
         worst = [
             Example(
-                **_show(config, data, split, int(indices[known][row])),
+                **_show(config, parts, split, int(indices[known][row])),
                 label=names[labels[row]],
                 predicted=names[predicted[row]],
                 confidence=np.exp(log_probabilities[row, predicted[row]]),
@@ -114,14 +113,14 @@ def find_mistakes(
         )
     return Mistakes(
         model=model_name,
-        split="training" if data.validation is None else "validation",
+        split="training" if parts.data.validation is None else "validation",
         examples=len(indices),
         split_size=split.size,
         outputs=found,
     )
 
 
-def _show(config: Config, data: Data, split: Split, index: int) -> dict[str, Any]:
+def _show(config: Config, parts: Parts, split: Split, index: int) -> dict[str, Any]:
     """An example's name, with a thumbnail of its image or else its inputs as text."""
     name = split.name_of(index) if split.name_of else f"example {index + 1}"
     # The name of a file need not be valid Unicode.
@@ -130,8 +129,8 @@ def _show(config: Config, data: Data, split: Split, index: int) -> dict[str, Any
     for leaf in tf.nest.flatten(stored):
         if _is_image(leaf[0]):
             return shown | {"image": _thumbnail(leaf[0].numpy())}
-    is_own = isinstance(config.dataset, Target)
-    tokenizer = own_tokenizer(config.model, False) if data.info.vocabulary_size else None
+    data, is_own = parts.data, isinstance(config.dataset, Target)
+    tokenizer = parts.family.tokenizer if parts.family and data.info.vocabulary_size else None
     codec = ArrayCodec(data.info) if is_own else codec_for(data.info, tokenizer)
     inputs = tf.nest.map_structure(lambda batch: batch[0].numpy(), data.to_model_input(stored))
     text = codec.preview(inputs)

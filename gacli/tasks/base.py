@@ -137,8 +137,6 @@ class Task(abc.ABC):
     """Whether a run keeps its examples of highest loss, where each has one class."""
     predicts_folds: ClassVar[bool] = True
     """Whether a run on one fold writes a row for each held-out example."""
-    embeds: ClassVar[bool] = False
-    """Whether a pretrained text model serves as an encoder, with its own pooling and no head."""
 
     def __init__(self, config: TaskConfig) -> None:
         self.config = config

@@ -26,7 +26,6 @@ DEFAULT_DIMENSIONS = 128
 class Embedding(Task):
     config: EmbeddingConfig
     target_codec = Identities
-    embeds = True
 
     def problem(self, info: DataInfo) -> Problem:
         size = self.config.dimensions or DEFAULT_DIMENSIONS

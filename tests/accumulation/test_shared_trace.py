@@ -11,10 +11,10 @@ from gacli.accumulation.patches.shared_traces import SharedTraces
 from gacli.accumulation.probes.layers import needs_probe
 from gacli.config.schema.lora import LoraConfig
 from gacli.layout.traced import required_blocks
-from gacli.models.causal.bfloat16 import widen_on_use
-from gacli.models.causal.network import build_decoder
-from gacli.models.causal.settings import read_settings
 from gacli.models.lora import add_adapters
+from gacli.models.pretrained.family import native_families
+from gacli.models.pretrained.layers import Layers
+from gacli.models.pretrained.preset import Preset
 from tests.accumulation.test_recompute import traced
 from tests.harness import tokens
 
@@ -22,11 +22,10 @@ SIZES = {"vocab_size": 11, "hidden_size": 8, "num_hidden_layers": 3, "num_attent
 
 
 def adapted_decoder(family, targets, in_bfloat16):
-    config = {"model_type": family, "attention_dropout": 0.2, "initializer_range": 0.3}
-    inputs = keras.Input((None,), dtype="int32")
-    settings = read_settings("tiny", config | SIZES)
-    model = build_decoder(settings, inputs, draws_weights=True, in_bfloat16=lambda _: in_bfloat16)
-    widen_on_use(model)
+    preset = Preset("tiny")
+    preset.config = SIZES | {"attention_dropout": 0.2}
+    make = Layers(deviation=0.3, in_bfloat16=lambda _: in_bfloat16)
+    model = native_families()[family](preset).network(make)
     config = LoraConfig(rank=2, dropout=0.3, targets=targets)
     for adapter in add_adapters(model, config, seed=0, trains_head=False).adapters.values():
         adapter.b.assign(np.random.default_rng(0).normal(size=adapter.b.shape))
