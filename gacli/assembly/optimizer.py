@@ -69,7 +69,7 @@ def build_optimizer(
     schedule: Schedule,
     rates: Sequence[tuple[keras.Variable, Rates]],
 ) -> list[Schedule]:
-    """Make its variables, and then its schedules: a MultiOptimizer chooses its parts in `build`."""
+    """Build the optimizer, then its schedules, since a MultiOptimizer chooses its parts late."""
     target = config.optimizer.target
     try:
         wrapped.build(weights)

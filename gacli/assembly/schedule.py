@@ -31,7 +31,7 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
     cut_every: int | None = None
     cut_at: Sequence[int] = ()
     cuts: Any = 0.0
-    """Those of `plateau` so far, in a variable of the optimizer's, which checkpoints hold."""
+    """How many cuts `plateau` has made. It is an optimizer's variable, so checkpoints hold it."""
 
     def __call__(self, step: Any) -> tf.Tensor:
         steps = tf.cast(step, tf.float32)
@@ -114,7 +114,7 @@ class Plateau:
         self._sign = 1 if direction == "max" else -1
 
     def observe(self, metrics: Mapping[str, float], position: Position) -> None:
-        """Validations count from the end of the warm-up on."""
+        """Take in a validation, and cut the rate if that is due. The warm-up's do not count."""
         if position.step < self._schedules[0].warmup_steps:
             return
         score, best = metrics[self._metric], position.plateau_score

@@ -20,7 +20,7 @@ def weight_rates(
     weights: Sequence[keras.Variable],
     notify: Callable[[str], None],
 ) -> list[tuple[keras.Variable, Rates]]:
-    """Each weight that a pattern matches, with its rates. `weights` may include a loss's."""
+    """Pair each weight that a pattern matches with its rates. `weights` may include a loss's."""
     if not (config.groups or config.no_decay):
         return []
     in_model = {id(weight): path for weight, path in _paths(model, "")}
@@ -29,14 +29,14 @@ def weight_rates(
     def matching(key: str, patterns: Sequence[str]) -> set[int]:
         found: set[int] = set()
         for pattern in patterns:
-            places = {
-                place
-                for place, weight in enumerate(weights)
-                if matches(pattern, paths[place]) or matches(pattern, weight.path)
+            indices = {
+                index
+                for index, weight in enumerate(weights)
+                if matches(pattern, paths[index]) or matches(pattern, weight.path)
             }
-            if not places:
+            if not indices:
                 raise _no_match(key, pattern, paths)
-            found |= places
+            found |= indices
         return found
 
     rates: dict[int, Rates] = {}
@@ -52,10 +52,10 @@ def weight_rates(
         rates |= dict.fromkeys(members, Rates(group.learning_rate_scale, group.weight_decay))
         shares.append(f"{len(members):,} in the group {', '.join(group.match)}")
     undecayed = matching("optimizer.no_decay", config.no_decay)
-    rates |= {place: rates.get(place, Rates())._replace(weight_decay=0) for place in undecayed}
+    rates |= {index: rates.get(index, Rates())._replace(weight_decay=0) for index in undecayed}
     shares += [f"{len(undecayed):,} without decay"] if undecayed else []
     notify(f"Of {counted(len(weights), 'trained weight')}: {'; '.join(shares)}.")
-    return [(weights[place], own) for place, own in rates.items()]
+    return [(weights[index], own) for index, own in rates.items()]
 
 
 def matches(pattern: str, path: str) -> bool:
@@ -64,7 +64,7 @@ def matches(pattern: str, path: str) -> bool:
 
 
 def _paths(layer: keras.Layer, prefix: str) -> Iterator[tuple[keras.Variable, str]]:
-    """Keras's own paths lack the name of a nested model that was built first, such as a base."""
+    """Yield each weight with its path. Keras's own omit a nested model that was built first."""
     inner = {id(weight) for child in children(layer) for weight in child.weights}
     yield from (
         (weight, prefix + weight.name) for weight in layer.weights if id(weight) not in inner

@@ -12,7 +12,7 @@ PNG_ADDRESS = "data:image/png;base64,"
 
 class Example(BaseModel):
     name: str
-    """Its id, file or row, or else its place in the split."""
+    """The example's id, file or row, or else its number in the split."""
     text: str | None = None
     image: Annotated[str, Field(pattern=rf"^{PNG_ADDRESS}[A-Za-z0-9+/=]+$")] | None = None
     label: str
@@ -55,7 +55,7 @@ class Mistakes(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        """None if the file is absent or damaged, since a report is whole without it."""
+        """Read the file. If it is absent or damaged give None, as a report is whole without it."""
         try:
             return cls.model_validate_json(path.read_bytes())
         except (OSError, ValueError):

@@ -13,7 +13,7 @@ from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.tasks.logits.projection import Projection
 
 Gradients = dict[int, tf.Tensor]
-"""By the index of a projection's input."""
+"""Gradients by the index of a projection's input."""
 
 
 class Chunks:
@@ -84,9 +84,9 @@ class Chunks:
             size = tf.minimum(self.size, tf.size(targets)) if inside_xla() else -(-count // chunks)
             numbers = done * size + tf.range(size) + 1
             real = tf.cast(numbers <= count, tf.float32)
-            places = tf.searchsorted(counted_so_far, tf.minimum(numbers, count))
+            positions = tf.searchsorted(counted_so_far, tf.minimum(numbers, count))
             chunk = [
-                tf.gather(one, places) if index in states else one
+                tf.gather(one, positions) if index in states else one
                 for index, one in enumerate(inputs)
             ]
             sources = [chunk[index] for index in wanted]
@@ -94,15 +94,15 @@ class Chunks:
                 tape.watch(sources)
                 logits = tf.cast(self.projection.logits(chunk), tf.float32)
                 found = tf.nn.sparse_softmax_cross_entropy_with_logits(
-                    tf.gather(targets, places), logits
+                    tf.gather(targets, positions), logits
                 )
-            slopes = tf.gather(weights, places) * real
+            slopes = tf.gather(weights, positions) * real
             gradients = tape.gradient(found, sources, slopes) if sources else []
 
             def added(total: tf.Tensor, part: tf.Tensor, by_row: bool) -> tf.Tensor:
                 part = tf.cast(part, tf.float32)
                 if by_row:
-                    return tf.tensor_scatter_nd_add(total, places[:, None], part)
+                    return tf.tensor_scatter_nd_add(total, positions[:, None], part)
                 return total + part
 
             parts = zip(sums, gradients, wanted, strict=True)
