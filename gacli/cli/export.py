@@ -11,6 +11,7 @@ from gacli.runs.config_file import read_config
 from gacli.runs.folder import RunFolder
 from gacli.runs.integrity import saved_model
 from gacli.runs.predictions import creating
+from gacli.safe_text import shown
 
 # The function that writes each format.
 WRITERS = {
@@ -59,7 +60,7 @@ def run(arguments: list[str]) -> int:
         if options.format != "saved_model":
             check_hf(folder, options.format, output)
         path, lines = write(output)
-    print(f"Wrote {path}", *(f"  {line}" for line in lines), sep="\n")
+    print(f"Wrote {path}", *(f"  {shown(line)}" for line in lines), sep="\n")
     return 0
 
 

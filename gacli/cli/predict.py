@@ -3,6 +3,7 @@
 import argparse
 import math
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from gacli.cli.arguments import add_trust_flag, parser
@@ -10,10 +11,12 @@ from gacli.config.schema.tasks import TaskConfig
 from gacli.errors import UserError
 from gacli.launch.process.parent import call_in_child
 from gacli.messages import counted
+from gacli.records import find_shards, names_files
 from gacli.runs.config_file import read_config
 from gacli.runs.folder import RunFolder
 from gacli.runs.integrity import saved_model
 from gacli.runs.predictions import FORMATS, Destination, PredictRequest
+from gacli.safe_text import shown
 
 # The flags that only some tasks take, and the least value of each that is a number.
 LEAST = {
@@ -84,7 +87,7 @@ def run(arguments: list[str]) -> int:
         )
     count, notices = call_in_child("gacli.inference.predict:predict", config, model_path, request)
     for notice in notices:
-        print(notice, file=sys.stderr)
+        print(shown(notice), file=sys.stderr)
     if options.output:
         print(f"Wrote {counted(count, 'prediction')} to {options.output}", file=sys.stderr)
     return 0
@@ -104,7 +107,14 @@ def check(options: argparse.Namespace, task: TaskConfig) -> None:
             "--temperature 0 takes the likeliest token, so --top-k and --top-p would do nothing. "
             "Raise it, or leave them out."
         )
-    if not task.takes_prompt and not Path(options.input).exists():
+    source, has_files = Path(options.input), names_files(options.input)
+    if not (task.takes_prompt or has_files or source.exists()):
         raise UserError(f"There is no file or folder '{options.input}'.")
-    if options.output and options.output.resolve() == Path(options.input).resolve():
+    if not options.output:
+        return
+    inputs = [source]
+    if has_files and options.output.is_file():
+        with suppress(UserError):  # A folder of images has no shards.
+            inputs += find_shards(source).files
+    if options.output.resolve() in {path.resolve() for path in inputs}:
         raise UserError("--output is the input itself, which would be lost. Choose another name.")

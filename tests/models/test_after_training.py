@@ -205,6 +205,9 @@ def test_a_table_is_predicted_in_the_targets_own_units(gacli, tmp_path):
     found = [float(row["prediction"]) for row in csv.DictReader(io.StringIO(output))]
     assert found == pytest.approx([80_000, 50_000], rel=0.01)
 
+    assert "would be lost" in gacli("predict", run, "ne*.csv", "-o", "new.csv").output
+    assert gacli("predict", run, "ne*.csv").output.count("\n") == 3
+
     inputs = {"size_m": tf.constant([30, 50], tf.float64), "town": tf.constant(["b", "a"])}
     np.testing.assert_allclose(served(gacli, run, **inputs)["predictions"][:, 0], found, rtol=1e-6)
 
