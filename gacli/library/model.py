@@ -17,14 +17,13 @@ from gacli.accumulation.objective import LossScope
 from gacli.compat.compiled import loss_trackers
 from gacli.compat.strategy import move_optimizer, scope_of, strategy_of_weights
 from gacli.compat.wrapper import ModelWrapper, as_tensors
-from gacli.library import notices
 from gacli.library.one_pass import OnePassStep
 from gacli.library.optimizer import (
     GradientAccumulateOptimizer,
     refuse_own_accumulation,
 )
-from gacli.library.planning import loss_scopes, make_step, may_be_means
-from gacli.library.two_pass import TwoPassStep, UnequalShapes
+from gacli.library.planning import loss_scopes, make_step
+from gacli.library.two_pass import TwoPassStep
 
 
 @dataclass
@@ -34,13 +33,11 @@ class _Training:
     step: OnePassStep | TwoPassStep | None = None
     keras_function: Callable[[Iterator[Any]], dict[str, Any]] | None = None
     """Keras's own train function, which calls `train_step`."""
-    assumed_scope: LossScope | None = None
-    """Replaces `loss_scope="auto"` once the batches have ruled out two passes."""
     settings: tuple = ()
     structures: set[str] = field(default_factory=set)
-    """Those of the batches that `step` is known to suit."""
+    """The structures of the batches that `step` is known to suit."""
     iterator: Callable[[], Any] = lambda: None
-    """A weak reference to the latest one, whose batches all have one structure."""
+    """A weak reference to the latest iterator, whose batches all have one structure."""
     gradient_sums: Accumulator | None = None
 
 
@@ -67,6 +64,8 @@ class GradientAccumulateModel(ModelWrapper):
         loss_scope: "example" says that the losses are sums or means over examples, which take one
             pass. "batch" gives them the whole window's outputs at once, which is right for any
             loss and takes two passes. "auto" probes each loss on the first batch.
+        allow_drift: Train a model whose layers mix examples or change their own state, although
+            its weights then depend on the split. Otherwise such a model is refused.
     """
 
     def __init__(
@@ -85,6 +84,7 @@ class GradientAccumulateModel(ModelWrapper):
         group_size: int = 16,
         seed: int | None = None,
         loss_scope: Literal["auto"] | LossScope = "auto",
+        allow_drift: bool = False,
         **kwargs: Any,
     ) -> None:
         model = _plain_model(model, inputs, outputs)
@@ -100,6 +100,7 @@ class GradientAccumulateModel(ModelWrapper):
         self.group_size = positive_int("group_size", group_size)
         self.seed = random.getrandbits(32) if seed is None else seed
         self.loss_scope = one_of("loss_scope", loss_scope, ("auto", *get_args(LossScope)))
+        self.allow_drift = allow_drift
         self._training = _Training()
 
     @classmethod
@@ -111,16 +112,10 @@ class GradientAccumulateModel(ModelWrapper):
 
     @property
     def resolved_loss_scope(self) -> LossScope | None:
-        """Is "batch" if any loss has that scope, else "example"; None until the first batch."""
+        """The scope in use: "batch" if any loss has that one, and None until the first batch."""
         if self._training.step is None:
             return None
         return "batch" if self._training.step.forward.losses.couples_examples else "example"
-
-    @property
-    def accumulator(self) -> Accumulator:
-        """The gradient sums of the model's own weights."""
-        with scope_of(self.distribute_strategy):
-            return self.gradient_sums(self.trainable_weights)
 
     def gradient_sums(self, weights: Sequence[keras.Variable]) -> Accumulator:
         """The sums that the trainer's step uses. Call it in the strategy's scope."""
@@ -187,7 +182,8 @@ class GradientAccumulateModel(ModelWrapper):
         if not isinstance(self._training.step, OnePassStep):
             raise ValueError(
                 "A loss over the whole batch takes two passes, which `train_step` cannot run. "
-                "Call `fit` or `train_on_batch`."
+                "Call `fit` or `train_on_batch`. If it is a mean over examples, pass "
+                "loss_scope='example'."
             )
         return self._training.step.add(data, self.accum_steps)
 
@@ -202,28 +198,10 @@ class GradientAccumulateModel(ModelWrapper):
                 )
                 training.iterator = weakref.ref(iterator)
             if isinstance(training.step, TwoPassStep):
-                return self._train_in_two_passes(training.step, batches)
+                return [training.step.add(batch, self.accum_steps) for batch in batches][-1]
             iterator = iter(batches)
         assert training.keras_function is not None
         return training.keras_function(iterator)
-
-    def _train_in_two_passes(self, step: TwoPassStep, batches: list[Any]) -> dict[str, Any]:
-        for place, batch in enumerate(batches):
-            try:
-                logs = step.add(batch, self.accum_steps)
-            except UnequalShapes as error:
-                part = self.distribute_strategy.experimental_local_results(batch)[0]
-                if self.loss_scope != "auto" or not may_be_means(self, part):
-                    raise
-                notices.warn(f"{error} For now, it is taken to be one.")
-                return self._restart_in_one_pass([*error.batches, *batches[place + 1 :]])
-        return logs
-
-    def _restart_in_one_pass(self, batches: list[Any]) -> dict[str, Any]:
-        self._training = training = _Training(assumed_scope="example")
-        self._prepare_for(self.distribute_strategy.experimental_local_results(batches[0])[0])
-        assert training.keras_function is not None
-        return [training.keras_function(iter([batch])) for batch in batches][-1]
 
     def _prepare_for(self, batch: Any) -> None:
         """Make a step for batches like this one, unless the present step suits them."""
@@ -240,7 +218,7 @@ class GradientAccumulateModel(ModelWrapper):
         if settings == training.settings and structure in training.structures:
             return
         self._build_from_batch(batch)
-        scopes, step = loss_scopes(self, batch, training.assumed_scope), training.step
+        scopes, step = loss_scopes(self, batch), training.step
         same_scopes = isinstance(step, OnePassStep) and scopes == step.forward.losses.scopes
         if not (same_scopes and settings == training.settings):
             if step is not None and not step.is_empty:
@@ -259,7 +237,7 @@ class GradientAccumulateModel(ModelWrapper):
     def get_config(self) -> dict[str, Any]:
         names = (
             "accum_steps mixed_precision use_agc clip_factor eps batch_norm group_size seed "
-            "loss_scope name"
+            "loss_scope allow_drift name"
         )
         config = {name: getattr(self, name) for name in names.split()}
         return config | {"model": keras.saving.serialize_keras_object(self.model)}

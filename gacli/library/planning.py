@@ -1,16 +1,16 @@
-"""Makes the model wrapper's step from its first batch, and warns of what will not be exact."""
+"""Makes the model wrapper's step from its first batch, and checks that it will be exact."""
 
 from typing import TYPE_CHECKING, Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from gacli.accumulation.forward import Forward
 from gacli.accumulation.layers.synchronized_norm import synchronized_layers
-from gacli.accumulation.micro_batches import rows_of
 from gacli.accumulation.objective import Losses, LossScope
 from gacli.accumulation.probes.losses import find_scopes, known_scope
-from gacli.accumulation.trace import observe_model, trace_model
+from gacli.accumulation.trace import ModelTrace, observe_model, trace_model
 from gacli.accumulation.update import Update
 from gacli.compat.strategy import (
     move_optimizer,
@@ -19,7 +19,7 @@ from gacli.compat.strategy import (
     strategy_of_weights,
 )
 from gacli.compat.wrapper import is_symbolic
-from gacli.library import notices
+from gacli.library import drift
 from gacli.library.one_pass import OnePassStep
 from gacli.library.two_pass import TwoPassStep
 
@@ -27,32 +27,25 @@ if TYPE_CHECKING:
     from gacli.library.model import GradientAccumulateModel
 
 
-def loss_scopes(
-    wrapper: "GradientAccumulateModel", batch: Any, assumed: LossScope | None
-) -> list[LossScope]:
+STAND_IN_SIZE = 4
+
+
+def loss_scopes(wrapper: "GradientAccumulateModel", batch: Any) -> list[LossScope]:
     """The scope of each compiled loss. `batch` is one replica's part."""
     losses = Losses(wrapper).objects
-    if assumed:
-        return [assumed] * len(losses)
     if wrapper.loss_scope != "auto":
         return [wrapper.loss_scope] * len(losses)
-    if not is_symbolic(batch):
-        return [finding.scope for finding in find_scopes(wrapper.model, wrapper, batch)]
     _, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-    findings = [known_scope(loss, y, sample_weight) for loss in losses]
-    if not all(findings):
-        notices.warn(
-            "A loss cannot be probed inside a `tf.function`, so it is taken to be a mean over "
-            "examples. If it is one, pass loss_scope='example'. If not, call `fit` or "
-            "`train_on_batch` in place of `train_step`."
-        )
-    return [finding.scope if finding else "example" for finding in findings]
-
-
-def may_be_means(wrapper: "GradientAccumulateModel", batch: Any) -> bool:
-    """Whether the probe finds no loss that couples examples, though it may be in doubt."""
-    findings = find_scopes(wrapper.model, wrapper, batch)
-    return all(finding.scope == "example" or finding.may_be_mean for finding in findings)
+    known = [known_scope(loss, y, sample_weight) for loss in losses]
+    if all(known):
+        return [finding.scope for finding in known if finding]
+    with tf.init_scope():
+        if (data := _eager(batch)) is None:
+            raise ValueError(
+                "A loss cannot be probed on such batches inside a `tf.function`. If it is a mean "
+                "over examples, pass loss_scope='example'. If not, call `fit` or `train_on_batch`."
+            )
+        return [finding.scope for finding in find_scopes(wrapper.model, wrapper, data)]
 
 
 def make_step(
@@ -76,9 +69,9 @@ def make_step(
             scopes=scopes,
         )
         if wrapper.run_eagerly and not is_symbolic(batch):
-            trace = observe_model(forward, batch)
+            trace, has_fixed_size = observe_model(forward, batch), False
         else:
-            trace = trace_model(forward, keras.tree.map_structure(_spec_of, batch))
+            trace, has_fixed_size = _trace(forward, batch)
         clipping = (wrapper.clip_factor, wrapper.eps) if wrapper.use_agc else None
         update = Update.unwrapping(wrapper.trainable_weights, wrapper.optimizer, clipping)
         spans_replicas = replicas > 1 and wrapper.batch_norm == "keep"
@@ -86,23 +79,65 @@ def make_step(
 
         is_split = wrapper.accum_steps * replicas > 1
         kind = TwoPassStep if is_split and forward.losses.couples_examples else OnePassStep
-        step = kind(forward, update, trace, synchronized)
+        step = kind(forward, update, trace, synchronized, has_fixed_size)
 
-    if not update.weights:
-        notices.warn("The model does not have any trainable weights.")
-    notices.warn_of_untrained_loss_weights(forward.losses)
     if is_split:
-        notices.warn_of_stateful_layers(
-            trace, exact=synchronized if wrapper.accum_steps == 1 else []
-        )
-    if kind is TwoPassStep:
-        notices.warn_of_unrepeatable_draws(trace)
-    if is_split and not is_symbolic(batch):
+        with tf.init_scope():
+            drift.check_split(forward, trace, _eager(batch), wrapper.allow_drift)
+        exact = synchronized if wrapper.accum_steps == 1 else []
         ghost = wrapper.batch_norm == "ghost"
-        sizes = [wrapper.group_size if ghost else one.group_size for one in forward.ghost_layers]
-        notices.warn_of_cut_groups(sizes, int(rows_of(batch)))
-        notices.warn_of_mixing(forward, trace, batch)
+        drift.warn_of_batch_norm(
+            [layer for layer in trace.stateful_layers if layer not in exact],
+            [wrapper.group_size if ghost else one.group_size for one in forward.ghost_layers],
+            _static_rows(batch),
+        )
+    if not update.weights:
+        drift.warn("The model does not have any trainable weights.")
+    if paths := [variable.path for variable in forward.losses.variables if variable.trainable]:
+        drift.warn(
+            "As in plain Keras, `fit` trains only the model's weights, and not the loss's "
+            f"({drift.listed(paths)}). To train one, make it an attribute of the model before "
+            "`compile`. Otherwise set its `trainable` to False."
+        )
     return step
+
+
+def _trace(forward: Forward, batch: Any) -> tuple[ModelTrace, bool]:
+    """Trace a pass, and say whether it needs to know the size of its batch."""
+    spec, rows = keras.tree.map_structure(_spec_of, batch), _static_rows(batch)
+    try:
+        return trace_model(forward, spec), False
+    except Exception:  # Code that reads `x.shape[0]` may raise anything on None.
+        if rows is None:
+            raise
+    return trace_model(forward, spec, rows), True
+
+
+def _static_rows(batch: Any) -> int | None:
+    x, _, _ = keras.utils.unpack_x_y_sample_weight(batch)
+    return next(part for part in keras.tree.flatten(x) if part is not None).shape[0]
+
+
+def _eager(batch: Any) -> Any:
+    """The batch itself or, inside a custom loop's `tf.function`, random values of its form.
+
+    Returns None if that form is not dense numbers.
+    """
+    if not is_symbolic(batch):
+        return batch
+    parts = [part for part in keras.tree.flatten(batch) if part is not None]
+    if not all(isinstance(part, tf.Tensor) and part.dtype != tf.string for part in parts):
+        return None
+    generator = np.random.default_rng(0)
+
+    def stand_in(part: tf.Tensor | None) -> tf.Tensor | None:
+        if part is None:
+            return None
+        # Values from 0 to 1 are valid as labels, tokens, probabilities and weights.
+        values = generator.random([size or STAND_IN_SIZE for size in part.shape])
+        return tf.cast(values if part.dtype.is_floating else values.round(), part.dtype)
+
+    return keras.tree.map_structure(stand_in, batch)
 
 
 def _spec_of(part: Any) -> tf.TypeSpec | None:

@@ -34,8 +34,13 @@ class WindowedStep(abc.ABC):
         update: Update,
         trace: ModelTrace,
         synchronized: Sequence[keras.Layer],
+        has_fixed_size: bool,
     ) -> None:
-        """`synchronized` are the batch norm layers that span the replicas."""
+        """`synchronized` are the batch norm layers that span the replicas.
+
+        With `has_fixed_size`, the model or a loss reads the size of its batch as it is traced.
+        """
+        self._has_fixed_size = has_fixed_size
         self.forward, self._update, self._trace = forward, update, trace
         self._synchronized = synchronized
         self._strategy = tf.distribute.get_strategy()
@@ -54,12 +59,15 @@ class WindowedStep(abc.ABC):
         self._strategy.run(self._window.reset)
 
     def _function(self, function: Callable[..., Result]) -> Callable[..., Result]:
-        """A graph function, if `compile` asked for one."""
+        """Make a graph function of it, unless `compile` asked to run eagerly."""
         model = self.forward.compiled
         if model.run_eagerly:
             return function
         return tf.function(
-            function, reduce_retracing=True, jit_compile=model.jit_compile, autograph=False
+            function,
+            reduce_retracing=not self._has_fixed_size,
+            jit_compile=model.jit_compile,
+            autograph=False,
         )
 
     def _on_replicas(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -98,7 +106,7 @@ class WindowedStep(abc.ABC):
             )
 
     def _log_loss(self, loss: tf.Tensor, terms: Sequence[Term], examples: tf.Tensor) -> None:
-        """`terms` are needed only for a model with several losses."""
+        """Update the logged losses. `terms` are needed only if there are several."""
         overall, by_output = loss_trackers(self.forward.compiled)
         overall.update_state(loss + weight_penalty(self._update.weights), examples)
         for tracker, term in zip(by_output, terms, strict=False):
@@ -111,7 +119,7 @@ class WindowedStep(abc.ABC):
         loss: tf.Tensor,
         counts: tf.Tensor,
     ) -> None:
-        """On each replica, with the whole window's values."""
+        """Update this replica's weights and statistics from the whole window's values."""
         unshared = self._trace.unshared
         means = all_sum(unshared.parts_of_mean()) if unshared.weights else []
         with self._on_this_replica():

@@ -24,18 +24,6 @@ class _KeptBatch(NamedTuple):
     """Each replica's first position in the window, then the position after the last example."""
 
 
-class UnequalShapes(ValueError):
-    """A window's outputs cannot be concatenated. The window has been emptied of `batches`."""
-
-    def __init__(self, shapes: str, batches: list[Any]) -> None:
-        super().__init__(
-            "A loss over the whole batch needs outputs and targets of one shape in all of a "
-            f"window's batches, but these have {shapes}. Pad them to one shape, or write the loss "
-            "as a `gacli.SummedLoss`. If it is a mean over examples, pass loss_scope='example'."
-        )
-        self.batches = batches
-
-
 class TwoPassStep(WindowedStep):
     """Summarises each batch as it arrives, and runs them all again when the window closes."""
 
@@ -91,10 +79,14 @@ class TwoPassStep(WindowedStep):
             for summary in self._summaries
         }
         if len(shapes) > 1:
-            batches = [kept.data for kept in self._batches]
             self.discard()
             self._write_state(self._state_at_start)
-            raise UnequalShapes(" and ".join(sorted(shapes)), batches)
+            raise ValueError(
+                "A loss over the whole batch needs outputs and targets of one shape in all of a "
+                f"window's batches, but these have {' and '.join(sorted(shapes))}. Pad them to one "
+                "shape, or write the loss as a `gacli.SummedLoss`. If it is a mean over examples, "
+                "pass loss_scope='example'."
+            )
 
     def flush(self) -> None:
         batches, summaries = self._batches, self._summaries
@@ -129,7 +121,7 @@ class TwoPassStep(WindowedStep):
         return self._on_micro_batch(data, _own(bounds), summarise, lambda: Summary.empty(spec))
 
     def _differentiate_loss(self, whole: Summary) -> tuple[LossGradient, tf.Tensor]:
-        """Runs once for all replicas, with the first one's variables. Also gives the counts."""
+        """Differentiate the loss once for all replicas, and give each term's count too."""
         losses = self.forward.losses
         with self._on_this_replica():
             gradient = loss_gradient(losses, whole, self._update.weights)
@@ -171,7 +163,7 @@ def _own(bounds: tf.Tensor) -> tf.Tensor:
 
 
 def _combined(parts: Sequence[Summary]) -> Summary:
-    """The parts are in example order."""
+    """Join the summaries of a window, which are in example order."""
     sums = tf.nest.map_structure(lambda *sums: tf.add_n(sums), *(part.sums for part in parts))
     rows = tf.nest.map_structure(lambda *rows: tf.concat(rows, 0), *(part[1:] for part in parts))
     return Summary(sums, *rows)

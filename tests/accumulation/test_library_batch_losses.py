@@ -190,7 +190,7 @@ def test_batches_of_a_window_may_differ_in_length():
 
 
 @REPLICAS
-def test_a_scalar_loss_on_outputs_of_unequal_length_trains_as_a_mean_with_a_warning(replicas):
+def test_a_scalar_loss_on_outputs_of_unequal_length_is_a_mean_only_if_declared(replicas):
     def mean_squared_error(y_true, y_pred):
         return tf.reduce_mean(tf.square(y_true - y_pred))
 
@@ -204,10 +204,9 @@ def test_a_scalar_loss_on_outputs_of_unequal_length_trains_as_a_mean_with_a_warn
             model.train_on_batch(np.ones((2, length, 1)), np.full((2, length, 1), target))
         return head.kernel.numpy().item()
 
-    with pytest.warns(UserWarning, match="of one shape"):
-        assert train() == pytest.approx(0.2 * 3)
-    with pytest.raises(ValueError, match="of one shape"):
-        train(loss_scope="batch")
+    assert train(loss_scope="example") == pytest.approx(0.2 * 3)
+    with pytest.raises(ValueError, match=r"of one shape.*loss_scope='example'"):
+        train()
 
 
 def test_float16_scales_the_second_pass_and_skips_a_window_that_overflows():
@@ -281,15 +280,111 @@ class Unseeded(layers.Layer):
         return inputs + tf.random.normal(tf.shape(inputs))
 
 
+class Counting(layers.Layer):
+    def build(self, shape):
+        self.calls = self.add_weight((), "zeros", trainable=False)
+
+    def call(self, inputs):
+        self.calls.assign_add(1.0)
+        return inputs
+
+
+class FourRows(layers.Layer):
+    def call(self, inputs):
+        return ops.reshape(inputs, (4, 8))
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+class FourCentred(FourRows):
+    def call(self, inputs):
+        return super().call(inputs - ops.mean(inputs, axis=0))
+
+
 @pytest.mark.parametrize(
     ("kind", "batch_size", "loss", "message"),
     [
         (Centred, 1, "mse", "'own' .Centred. mixes examples"),
         (Balanced, 4, "mse", "'own' .Balanced. adds a loss that is not a mean"),
+        (FourCentred, 4, "mse", "'own' .FourCentred. mixes examples"),
+        (Counting, 4, "mse", "change their own state on each batch: 'own'"),
         (Unseeded, 4, "dice", "without a seed generator of their own: 'own'"),
     ],
 )
-def test_layers_that_are_not_exact_are_named(kind, batch_size, loss, message):
-    model = wrapped("model", encoder(kind(name="own")), "sgd", 2, loss, run_eagerly=loss == "mse")
-    with pytest.warns(UserWarning, match=message):
+def test_layers_that_are_not_exact_are_refused_unless_allowed(kind, batch_size, loss, message):
+    def train(accum_steps, **options):
+        model = GradientAccumulateModel.wrap(encoder(kind(name="own")), accum_steps, **options)
+        model.compile("sgd", loss, run_eagerly=loss == "mse")
         model.train_on_batch(X[:batch_size], MASKS[:batch_size])
+        model.flush()
+        return model.optimizer.iterations
+
+    with pytest.raises(ValueError, match=f"{message}.*allow_drift=True"):
+        train(2)
+    with pytest.warns(UserWarning, match=message):
+        assert train(2, allow_drift=True) == 1
+    assert train(1) == 1
+
+
+def test_a_custom_loop_has_its_loss_and_layers_probed_too():
+    def train(loss, *middle):
+        model = wrapped("model", encoder(*middle), "sgd", 2, loss)
+        tf.function(model.train_step)((tf.constant(X[:4]), tf.constant(MASKS[:4])))
+        return model.resolved_loss_scope
+
+    assert train(lambda y, p: ops.mean(ops.abs(y - p), axis=-1), FourRows()) == "example"
+    with pytest.raises(ValueError, match="two passes"):
+        train(root_mean_squared_error)
+    with pytest.raises(ValueError, match="mixes examples"):
+        train("mse", Centred())
+
+
+def test_sparse_inputs_are_probed():
+    class Product(layers.Layer):
+        def call(self, inputs):
+            return tf.sparse.to_dense(inputs)
+
+        def compute_output_spec(self, inputs):
+            return keras.KerasTensor(inputs.shape)
+
+    plain = seeded(keras.Input((6,), sparse=True), Product(), Centred(), layers.Dense(4))
+    model = wrapped("model", plain, "sgd", 2, "mse", run_eagerly=True)
+    with pytest.raises(ValueError, match=r"Centred\) mixes examples"):
+        model.train_on_batch(tf.sparse.from_dense(X[:4]), MASKS[:4])
+
+
+class KnownSize(layers.Layer):
+    def call(self, inputs):
+        return ops.reshape(inputs, (inputs.shape[0], -1))
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def root_mean_of_known_size(y_true, y_pred):
+    return ops.sqrt(ops.sum(ops.square(y_true - y_pred)) / y_pred.shape[0])
+
+
+@REPLICAS
+@pytest.mark.parametrize("loss", ["mse", root_mean_of_known_size])
+def test_code_that_reads_the_batch_size_gives_the_whole_batchs_weights(loss, replicas):
+    def train(*middle, rows, accum_steps, replicas=1):
+        with scope(replicas):
+            model = encoder(*middle)
+            if accum_steps:
+                model = GradientAccumulateModel.wrap(model, accum_steps, seed=0)
+            model.compile(optimizers.SGD(0.1), loss, run_eagerly=not accum_steps)
+        if accum_steps:
+            data = tf.data.Dataset.from_tensor_slices((X, MASKS)).batch(rows, drop_remainder=True)
+            model.fit(data, shuffle=False, verbose=0)
+        else:
+            fit(model, X[:16], MASKS[:16], rows)
+        return model.get_weights()
+
+    start = encoder().get_weights()
+    split = train(KnownSize(), rows=4, accum_steps=3, replicas=replicas)
+    assert drift(split, train(rows=12, accum_steps=0), start) <= LIMIT
+    if loss == "mse":
+        split = train(KnownSize(), layers.Dropout(0.5), rows=4, accum_steps=2, replicas=replicas)
+        assert drift(split, train(layers.Dropout(0.5), rows=8, accum_steps=1), start) <= LIMIT

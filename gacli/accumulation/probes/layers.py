@@ -39,16 +39,16 @@ class Mixing(NamedTuple):
         kind, activation = type(self.layer).__name__, _own_activation(self.layer)
         if activation:
             kind += f", with the activation {getattr(activation, '__name__', activation)}"
-        fault = "mixes examples"
+        reason = "mixes examples"
         if self.in_added_loss:
-            fault = "adds a loss that is not a mean over the examples"
-        return f"layer '{self.layer.name}' ({kind}) {fault}"
+            reason = "adds a loss that is not a mean over the examples"
+        return f"layer '{self.layer.name}' ({kind}) {reason}"
 
 
 class _Sample(NamedTuple):
     shape: tuple[int, ...]
     rows: np.ndarray
-    """Flattened, with the same few columns of each."""
+    """The tensor's rows, flattened, with the same few columns of each."""
 
 
 class _Call(NamedTuple):
@@ -63,12 +63,14 @@ def needs_probe(model: keras.Model, trace: ModelTrace) -> bool:
     return not all(_is_known(layer, packages) for layer in all_layers(model))
 
 
-def probe_layers(forward: Forward, trace: ModelTrace, batch: MicroBatch) -> Mixing | None:
-    """The first layer that mixes examples, other than those that `trace` reports.
+def probe_layers(
+    forward: Forward, trace: ModelTrace, batch: MicroBatch, fixed_size: bool = False
+) -> Mixing | None:
+    """Find the first layer that mixes examples, other than those that `trace` reports.
 
     `batch` is eager. Its examples run two at a time, so that the probe needs less memory than a
     step, and leaves a capped allocator no large free regions that the step cannot use.
-    No variable changes.
+    With `fixed_size`, the two are repeated up to the size of `batch`. No variable changes.
     """
     if trace.random_layers:  # Unknown draws differ on every call.
         return None
@@ -77,7 +79,12 @@ def probe_layers(forward: Forward, trace: ModelTrace, batch: MicroBatch) -> Mixi
     # One pair may hide mixing, as two tokens that go to the same expert do.
     pairs = 1 if trace.bytes_per_example > _LARGE_EXAMPLE_BYTES else _MOST_PAIRS
     for first in range(0, len(batch.positions) - 1, 2)[:pairs]:
-        if found := find_mixing(frozen, _rows_of(batch, slice(first, first + 2)), cut=1):
+        pair = _rows_of(batch, slice(first, first + 2))
+        if fixed_size:
+            found = _find_mixing_at_size(frozen, pair, len(batch.positions))
+        else:
+            found = find_mixing(frozen, pair, cut=1)
+        if found:
             return None if found.layer in trace.stateful_layers else found
     return None
 
@@ -87,26 +94,39 @@ def find_mixing(forward: Forward, batch: MicroBatch, cut: int) -> Mixing | None:
 
     `forward` must have been traced.
     """
+    batches = [_rows_of(batch, rows) for rows in (slice(None), slice(cut), slice(cut, None))]
+    return _compare(forward, batches, _joins, share=cut / len(batch.positions))
+
+
+def _find_mixing_at_size(forward: Forward, pair: MicroBatch, size: int) -> Mixing | None:
+    """Compare a batch that is filled with both examples with batches filled with either."""
+    both = np.arange(size) % 2
+    batches = [_rows_of(pair, rows) for rows in (both, np.zeros_like(both), np.ones_like(both))]
+    return _compare(forward, batches, _is_either, share=1 - both.mean())
+
+
+def _compare(
+    forward: Forward, batches: list[MicroBatch], agree: Callable[..., bool], share: float
+) -> Mixing | None:
+    """Compare a whole batch with its two parts, of which the first has `share` of the examples."""
     layers = all_layers(forward.model)
     tolerance = rounding_of(forward.model)
     with as_single_device(forward.variables), full_float32():
         weights = _perturbed_constants(forward.model)
         (calls, added), (first_calls, first_added), (last_calls, last_added) = (
-            _record(forward, _rows_of(batch, rows), weights)
-            for rows in (slice(None), slice(cut), slice(cut, None))
+            _record(forward, batch, weights) for batch in batches
         )
 
     # Calls are listed as they end, so a layer comes before the one that called it.
     for key, call in calls.items():
         if key in first_calls and key in last_calls:
             inputs, outputs = (
-                all(map(partial(_joins, tolerance), *tensors))
+                all(map(partial(agree, tolerance), *tensors))
                 for tensors in zip(call, first_calls[key], last_calls[key], strict=True)
             )
             if inputs and not outputs:
                 return Mixing(layers[key[0]], in_added_loss=False)
 
-    share = cut / len(batch.positions)
     means = share * first_added + (1 - share) * last_added
     for index in reversed(range(len(layers))):  # Sublayers first, since a sum includes theirs.
         if not close(added[index], means[index], tolerance):
@@ -144,7 +164,7 @@ def _is_within_rows(operation: keras.Operation) -> bool:
 
 
 def _own_activation(layer: keras.Layer) -> Callable | None:
-    """An activation that is not Keras's. One that is a layer is checked as a layer."""
+    """Return the layer's activation if it is not Keras's. One that is a layer is checked itself."""
     for name in ("activation", "recurrent_activation"):
         function = getattr(layer, name, None)
         is_function = callable(function) and not isinstance(function, keras.Layer)
@@ -157,9 +177,17 @@ def _package(thing: object) -> str:
     return (getattr(thing, "__module__", None) or "").partition(".")[0]
 
 
-def _rows_of(batch: MicroBatch, rows: slice) -> MicroBatch:
-    x = keras.tree.map_structure(lambda part: None if part is None else part[rows], batch.x)
-    return MicroBatch(x, None, None, batch.step, batch.positions[rows])
+def _rows_of(batch: MicroBatch, rows: slice | np.ndarray) -> MicroBatch:
+    indices = np.arange(len(batch.positions))[rows]
+
+    def take(part: Any) -> Any:
+        if isinstance(part, tf.SparseTensor):
+            singles = tf.sparse.split(part, len(batch.positions), axis=0)
+            return tf.sparse.concat(0, [singles[index] for index in indices])
+        return None if part is None else tf.gather(part, indices)
+
+    x = keras.tree.map_structure(take, batch.x)
+    return MicroBatch(x, None, None, batch.step, take(batch.positions))
 
 
 def _perturbed_constants(model: keras.Model) -> list[tuple[keras.Variable, np.ndarray]]:
@@ -176,7 +204,7 @@ def _perturbed_constants(model: keras.Model) -> list[tuple[keras.Variable, np.nd
 def _record(
     forward: Forward, batch: MicroBatch, weights: list
 ) -> tuple[dict[tuple[int, int], _Call], np.ndarray]:
-    """Each call, by its layer's index and its number, and the loss that each layer adds."""
+    """Run a pass. Return its calls by layer index and call number, and each layer's added loss."""
     calls: dict[tuple[int, int], _Call] = {}
     counts: Counter[int] = Counter()
 
@@ -219,3 +247,11 @@ def _joins(tolerance: float, whole: _Sample, first: _Sample, last: _Sample) -> b
     if whole.shape[1:] == first.shape[1:] == last.shape[1:] and len(whole.rows) == joined:
         return close(whole.rows, np.concatenate([first.rows, last.rows]), tolerance)
     return True  # The batch is on another axis, and the calling layer's outputs will tell.
+
+
+def _is_either(tolerance: float, both: _Sample, first: _Sample, last: _Sample) -> bool:
+    """Whether each value is the one that it has when the batch holds only its own example."""
+    if not both.shape == first.shape == last.shape:
+        return True
+    values, one, other = (sample.rows.astype(np.float64) for sample in (both, first, last))
+    return close(values, np.where(abs(values - one) < abs(values - other), one, other), tolerance)

@@ -38,11 +38,11 @@ class ScopeFinding(NamedTuple):
     reason: str | None = None
     """What the probe found, as a clause about the loss. None if it needed no probe."""
     may_be_mean: bool = False
-    """The probe found no coupling, but cannot rule one out."""
+    """Whether the probe found no coupling, but cannot rule one out."""
 
 
 def find_scopes(model: keras.Model, compiled: keras.Model, data: tuple) -> list[ScopeFinding]:
-    """A finding for each loss of `compiled`, which must be built. No variable changes.
+    """Find the scope of each loss of `compiled`, which must be built. No variable changes.
 
     `data` is an eager `(x, y, sample_weight)`. The inputs only give the outputs' shapes, so one
     row of them is enough, beside any number of targets.
@@ -59,7 +59,7 @@ def find_scopes(model: keras.Model, compiled: keras.Model, data: tuple) -> list[
 
 
 def find_scope(call: LossCall) -> ScopeFinding:
-    """The same for one loss, on eager tensors that stand in for its targets and outputs."""
+    """Find one loss's scope, on eager tensors that stand in for its targets and outputs."""
     # A stock loss is a mean over flat targets only without sample weights, which may yet come.
     if finding := known_scope(call.loss, call.targets, weight=1):
         return finding
@@ -116,7 +116,7 @@ def _probe(call: LossCall) -> ScopeFinding:
 
 
 def _on_random_outputs(call: LossCall) -> LossCall:
-    """An untrained model's outputs may all be equal, which would hide how they interact."""
+    """Draw the outputs. An untrained model's may all be equal, and hide how they interact."""
     values = sum(int(np.prod(one.shape[1:])) for one in keras.tree.flatten(call.predictions))
     rows = int(np.clip(_MOST_VALUES // max(values, 1), 2, _MOST_ROWS))
     generator = np.random.default_rng(0)
@@ -137,7 +137,7 @@ def _on_random_outputs(call: LossCall) -> LossCall:
 
 
 def _traced(call: LossCall) -> tf.Graph:
-    """For a batch of unknown size, so that a tensor of known shape has no batch axis."""
+    """Trace the loss with an unknown batch size, so a tensor of known shape has no batch axis."""
     specs = keras.tree.map_structure(
         lambda one: tf.TensorSpec([None, *one.shape[1:]], one.dtype),
         in_dtype_of(call.loss, (call.targets, call.predictions)),
@@ -146,7 +146,7 @@ def _traced(call: LossCall) -> tf.Graph:
 
 
 def _reduces_over_batch(graph: tf.Graph) -> bool:
-    """This finds what a few examples may not show, such as a weight for a rare class."""
+    """Whether the graph reduces over the batch. A few examples may not show that by value."""
     from_data = {tensor.op for tensor in graph.inputs if tensor.shape[:1] == [None]}
     for operation in graph.get_operations():
         if operation.type not in _READS_ONLY_SHAPE and from_data & {t.op for t in operation.inputs}:
