@@ -16,6 +16,7 @@ from keras.layers import BatchNormalization
 from gacli.accumulation.forward import Forward
 from gacli.accumulation.micro_batches import MicroBatch, rows_of
 from gacli.accumulation.probes.layers import Mixing, needs_probe, probe_layers
+from gacli.accumulation.probes.losses import MIXES_EXAMPLES, find_scopes
 from gacli.accumulation.trace import ModelTrace
 
 
@@ -45,12 +46,16 @@ def warn_of_batch_norm(
         )
 
 
-def check_split(forward: Forward, trace: ModelTrace, data: Any, allow_drift: bool) -> None:
-    """Refuse a model whose other layers follow the split, or warn of it if that is allowed.
+def check_split(
+    forward: Forward, trace: ModelTrace, data: Any, *, allow_drift: bool, probe_losses: bool
+) -> None:
+    """Refuse a model whose losses or other layers follow the split, or warn of it if that is allowed.
 
-    `data` is an eager batch, or None if there is none.
+    `data` is an eager batch, or None if there is none. `probe_losses` says that the losses were
+    declared to be means, and so have not been probed yet.
     """
-    if not (reasons := " ".join(_reasons(forward, trace, data))):
+    of_losses = _loss_reasons(forward, data) if probe_losses and data is not None else ()
+    if not (reasons := " ".join([*of_losses, *_layer_reasons(forward, trace, data)])):
         return
     if not allow_drift:
         raise ValueError(
@@ -60,7 +65,14 @@ def check_split(forward: Forward, trace: ModelTrace, data: Any, allow_drift: boo
     warn(f"The weights depend on how the batch is split. {reasons}")
 
 
-def _reasons(forward: Forward, trace: ModelTrace, data: Any) -> Iterator[str]:
+def _loss_reasons(forward: Forward, data: Any) -> Iterator[str]:
+    """Only what is certain counts, since `loss_scope` is there to settle the probe's doubts."""
+    for found in find_scopes(forward.model, forward.compiled, data):
+        if found.scope == "batch" and found.reason in (None, MIXES_EXAMPLES):
+            yield f"The loss '{found.loss.name}' is not a mean over examples. Pass loss_scope='auto'."
+
+
+def _layer_reasons(forward: Forward, trace: ModelTrace, data: Any) -> Iterator[str]:
     stateful = [one for one in trace.stateful_layers if not isinstance(one, BatchNormalization)]
     if stateful:
         names = listed([layer.name for layer in stateful])
@@ -73,6 +85,9 @@ def _reasons(forward: Forward, trace: ModelTrace, data: Any) -> Iterator[str]:
             "over the whole batch takes two passes, whose draws will differ, so the gradient will "
             "be wrong. Draw with `keras.random` and a `keras.random.SeedGenerator`."
         )
+    elif trace.random_layers:
+        names = listed([layer.name for layer in trace.random_layers])
+        yield f"The random draws of {names} follow the batch, and not the example."
     if not needs_probe(forward.model, trace):
         return
     try:

@@ -64,8 +64,8 @@ class GradientAccumulateModel(ModelWrapper):
         loss_scope: "example" says that the losses are sums or means over examples, which take one
             pass. "batch" gives them the whole window's outputs at once, which is right for any
             loss and takes two passes. "auto" probes each loss on the first batch.
-        allow_drift: Train a model whose layers mix examples or change their own state, although
-            its weights then depend on the split. Otherwise such a model is refused.
+        allow_drift: Train a model whose weights depend on the split, because a layer mixes
+            examples, keeps state or draws its own random numbers. Otherwise it is refused.
     """
 
     def __init__(

@@ -83,7 +83,13 @@ def make_step(
 
     if is_split:
         with tf.init_scope():
-            drift.check_split(forward, trace, _eager(batch), wrapper.allow_drift)
+            drift.check_split(
+                forward,
+                trace,
+                _eager(batch),
+                allow_drift=wrapper.allow_drift,
+                probe_losses=wrapper.loss_scope == "example",
+            )
         exact = synchronized if wrapper.accum_steps == 1 else []
         ghost = wrapper.batch_norm == "ghost"
         drift.warn_of_batch_norm(

@@ -309,6 +309,7 @@ class FourCentred(FourRows):
         (Balanced, 4, "mse", "'own' .Balanced. adds a loss that is not a mean"),
         (FourCentred, 4, "mse", "'own' .FourCentred. mixes examples"),
         (Counting, 4, "mse", "change their own state on each batch: 'own'"),
+        (Unseeded, 4, "mae", "draws of 'own' follow the batch"),
         (Unseeded, 4, "dice", "without a seed generator of their own: 'own'"),
     ],
 )
@@ -325,6 +326,13 @@ def test_layers_that_are_not_exact_are_refused_unless_allowed(kind, batch_size, 
     with pytest.warns(UserWarning, match=message):
         assert train(2, allow_drift=True) == 1
     assert train(1) == 1
+
+
+def test_a_loss_that_mixes_examples_cannot_be_declared_a_mean():
+    model = GradientAccumulateModel.wrap(segmenter(), 2, loss_scope="example")
+    model.compile("sgd", "dice", run_eagerly=True)
+    with pytest.raises(ValueError, match=r"'dice' is not a mean.*allow_drift"):
+        model.train_on_batch(X[:4], MASKS[:4])
 
 
 def test_a_custom_loop_has_its_loss_and_layers_probed_too():

@@ -186,3 +186,31 @@ def test_a_script_without_a_guard_runs_once():
     with running([sys.executable, "script.py"]) as process:
         code, output = finish(process)
     assert code == 0 and output.count("The script runs.") == 1, output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scales_itself", [True, False])
+def test_batches_of_bytes_with_soft_labels_train_and_score_as_in_keras(scales_itself, gacli):
+    pixels = np.random.default_rng(0).integers(0, 256, (53, 6), np.uint8)
+    labels, weights = np.eye(3)[Y] * 0.7 + 0.1, np.linspace(0.5, 2, 53)
+    first = [keras.layers.Rescaling(1 / 255)] if scales_itself else []
+    model = seeded(keras.Input((6,)), *first, keras.layers.Dense(3))
+    data = {
+        "train": tf.data.Dataset.from_tensor_slices((pixels, labels, weights)).batch(5),
+        "validation": tf.data.Dataset.from_tensor_slices((pixels[:9], labels[:9])).shuffle(9),
+    }
+    run = train(RECIPE | {"accum_steps": 3}, model, data)
+
+    loss, start = keras.losses.CategoricalCrossentropy(from_logits=True), model.get_weights()
+    x = pixels.astype("float32") / (1 if scales_itself else 255)
+    expected, _ = plain_keras(model, keras.optimizers.SGD(0.1), loss, (x, labels, weights), 14, 8)
+    assert drift(run.model.get_weights(), expected, start) < LIMIT
+    reported = pytest.approx(run.result["metrics"]["val_loss"], 1e-5)
+    for outputs in (run.model.predict(pixels[:9]), run.model(pixels[:9]), run.model(x[:9])):
+        assert float(loss(labels[:9], outputs)) == reported
+    if scales_itself:
+        scores = json.loads(gacli("evaluate", str(run.path), "--json").output)["metrics"]
+        assert scores["val_loss"] == reported
+        np.save("new.npy", pixels)
+        assert gacli("predict", str(run.path), "new.npy", "-o", "p.npy").code == 0
+        np.testing.assert_allclose(np.load("p.npy"), tf.nn.softmax(model(x)), atol=1e-4)

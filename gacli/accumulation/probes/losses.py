@@ -25,6 +25,7 @@ from gacli.compat.compiled import LossCall, loss_calls
 from gacli.compat.layers import call_model, mask_of, with_metadata
 from gacli.compat.variables import as_single_device
 
+MIXES_EXAMPLES = "mixes examples"
 # Above float32's rounding of one loss, and below the limit on drift.
 _TOLERANCE = 2e-5
 _MOST_ROWS, _MOST_VALUES = 8, 2**22
@@ -111,7 +112,7 @@ def _probe(call: LossCall) -> ScopeFinding:
     if graph.outputs[0].shape.rank == 0:
         return ScopeFinding(call.loss, "batch", "returns one value for the batch", may_be_mean=True)
     if _reduces_over_batch(graph):
-        return ScopeFinding(call.loss, "batch", "mixes examples")
+        return ScopeFinding(call.loss, "batch", MIXES_EXAMPLES)
     return ScopeFinding(call.loss, "example", "treats each example separately")
 
 
@@ -185,7 +186,7 @@ def _difference_in_parts(call: LossCall) -> str | None:
     whole = with_gradients(lambda: call.factor * batch_value(call.loss, *summarise(call)))
     split = with_gradients(lambda: sum(term.over(count) for term in terms(call)))
     if not all(close(one, other, _TOLERANCE) for one, other in zip(whole, split, strict=True)):
-        return "mixes examples"
+        return MIXES_EXAMPLES
     if not all(np.isfinite(one).all() for one in whole) or not any(map(np.any, whole[1:])):
         return "has a zero or non-finite gradient on the probe's examples"
     return None
