@@ -88,7 +88,7 @@ def _save_model(model: "keras.Model", path: Path) -> None:
 
 
 def _own_code(layers: Sequence["keras.Layer"]) -> dict[str, Any]:
-    """The layers' classes, and their activations, regularisers and so on, that Keras lacks."""
+    """Find the layers' classes, activations, regularisers and so on that Keras lacks."""
     import keras
 
     found = {}
@@ -191,7 +191,7 @@ def _as_arrays(value: Any, split: str) -> Any:
 
 
 def _plain_arrays(splits: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The splits under the names of `dataset=arrays`, if that can hold them."""
+    """Put the splits under the names of `dataset=arrays`, if that can hold them."""
     train, validation = splits["train"], splits.get("validation", ())
     is_flat = all(isinstance(array, np.ndarray) for array in (*train, *validation))
     if not is_flat or len(validation) > 2 or splits.keys() - {"train", "validation"}:

@@ -32,7 +32,7 @@ class Converted:
         return self._convert(self._values[rows], self._name)
 
     def pieces(self) -> Iterator[np.ndarray]:
-        """All the rows in order. A bad value is named by its piece, as in `x[100:200][3]`."""
+        """Yield all rows in order. A bad value is named by its piece, as in `x[100:200][3]`."""
         count = len(self._values)
         rows = max(1, PIECE_BYTES * count // self._values.nbytes)
         for start in range(0, count, rows):
@@ -136,5 +136,5 @@ def as_integers(values: np.ndarray, name: str, remedy: str) -> np.ndarray:
 
 def refuse_values(bad: np.ndarray, values: np.ndarray, name: str, remedy: str) -> None:
     if bad.any():
-        place = np.unravel_index(bad.argmax(), bad.shape)
-        raise UserError(f"{name}[{', '.join(map(str, place))}] is {values[place]}. {remedy}")
+        index = np.unravel_index(bad.argmax(), bad.shape)
+        raise UserError(f"{name}[{', '.join(map(str, index))}] is {values[index]}. {remedy}")

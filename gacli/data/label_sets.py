@@ -27,8 +27,7 @@ ANSWERS = {
 
 
 class LabelSets(ClassCodec):
-    """A row for each example, with 1 for a label that applies, 0 for one that does not, and -1
-    for one that is unknown.
+    """Gives each example a row with 1 for a label that applies, 0 if not, and -1 if unknown.
 
     Files give a column for each label, or one column that lists each example's labels.
     """
@@ -69,18 +68,18 @@ class LabelSets(ClassCodec):
         )
 
     def encode_labels(self, labels: Labels, info: DataInfo) -> np.ndarray:
-        places = {name: place for place, name in enumerate(_names_in(info))}
-        unused = [one for one in SEPARATORS if not any(one in name for name in places)]
+        columns = {name: index for index, name in enumerate(_names_in(info))}
+        unused = [one for one in SEPARATORS if not any(one in name for name in columns)]
         separators = [self.separator] if self.separator else unused
-        encoded = np.zeros((len(labels.values), len(places)), np.int32)
+        encoded = np.zeros((len(labels.values), len(columns)), np.int32)
         for row, cell in enumerate(as_names(labels.values)):
             for tag in _split(cell, separators):
-                if tag not in places:
+                if tag not in columns:
                     raise UserError(
                         f"{labels.place(row)}: the label '{tag[:80]}' is not in the training data."
-                        f"{did_you_mean(tag[:80], places)}"
+                        f"{did_you_mean(tag[:80], columns)}"
                     )
-                encoded[row, places[tag]] = 1
+                encoded[row, columns[tag]] = 1
         return encoded
 
     def fit_columns(
@@ -142,7 +141,7 @@ def _find_separator(cells: np.ndarray, labels: Labels) -> str:
 
 
 def _split(cell: str, separators: Sequence[str]) -> list[str]:
-    """The labels in a cell, which may be a list as pandas or JSON writes one."""
+    """Find the labels in a cell, which may be a list as pandas or JSON writes one."""
     if cell[:1] + cell[-1:] == "[]":
         items = re.findall(r"""'([^']*)'|"([^"]*)"|([^\s,'"][^,]*)""", cell[1:-1])
         parts = ["".join(groups) for groups in items]

@@ -48,7 +48,7 @@ class Labels:
 
 
 def as_names(values: np.ndarray) -> np.ndarray:
-    """Labels that were read as numbers, as strings. A missing one is empty."""
+    """Turn labels that were read as numbers into strings. A missing one is empty."""
     if values.dtype == object:
         return values
     return np.array(["" if np.isnan(one) else f"{one:.15g}" for one in values], object)
@@ -77,7 +77,7 @@ def note_unlabelled(path: Path, missing: int, total: int) -> str:
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:
-    """The first few, each cut short, on one line."""
+    """List the first few names on one line, each cut short."""
     shown = [
         name if name.isprintable() and len(name) <= 40 else repr(name[:40]) for name in names[:most]
     ]

@@ -15,7 +15,7 @@ SUFFIXES = (".npz", ".npy")
 
 
 def map_folder(folder: Path) -> dict[str, np.ndarray]:
-    """Each `.npy` file by its name. They stay on disk, and the system caches what is read."""
+    """Map each `.npy` file into memory, by its name. The system caches what is read."""
     files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() == ".npy"]
     if not files:
         raise UserError(

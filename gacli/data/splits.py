@@ -40,7 +40,7 @@ def chunks(indices: np.ndarray, size: int = CHUNK_SIZE) -> Iterator[np.ndarray]:
 
 
 def target_chunks(split: Split) -> Iterator[Any]:
-    """A split's targets as arrays, in order and in one or more pieces."""
+    """Yield a split's targets as arrays, in order and in one or more pieces."""
     if split.targets:
         yield split.targets()
         return
@@ -77,9 +77,9 @@ def from_reader(
     def read_rows(rows: np.ndarray) -> list[np.ndarray]:
         arrays = [np.empty((len(rows), *sample.shape[1:]), sample.dtype) for sample in samples]
 
-        def fill(places: np.ndarray) -> None:
-            for array, values in zip(arrays, _leaves(read(indices[rows[places]])), strict=True):
-                array[places] = values
+        def fill(piece: np.ndarray) -> None:
+            for array, values in zip(arrays, _leaves(read(indices[rows[piece]])), strict=True):
+                array[piece] = values
 
         pieces = chunks(np.arange(len(rows)), min(CHUNK_SIZE, 1 + len(rows) // threads))
         list(pool.map(fill, pieces) if threads > 1 else map(fill, pieces))

@@ -49,7 +49,7 @@ def warn_of_batch_norm(
 def check_split(
     forward: Forward, trace: ModelTrace, data: Any, *, allow_drift: bool, probe_losses: bool
 ) -> None:
-    """Refuse a model whose losses or other layers follow the split, or warn of it if that is allowed.
+    """Refuse losses and other layers that follow the split, or warn of them if that is allowed.
 
     `data` is an eager batch, or None if there is none. `probe_losses` says that the losses were
     declared to be means, and so have not been probed yet.
@@ -69,7 +69,7 @@ def _loss_reasons(forward: Forward, data: Any) -> Iterator[str]:
     """Only what is certain counts, since `loss_scope` is there to settle the probe's doubts."""
     for found in find_scopes(forward.model, forward.compiled, data):
         if found.scope == "batch" and found.reason in (None, MIXES_EXAMPLES):
-            yield f"The loss '{found.loss.name}' is not a mean over examples. Pass loss_scope='auto'."
+            yield f"The loss '{found.loss.name}' is not a mean, so pass loss_scope='auto'."
 
 
 def _layer_reasons(forward: Forward, trace: ModelTrace, data: Any) -> Iterator[str]:
