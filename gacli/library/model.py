@@ -2,7 +2,7 @@
 
 import random
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -10,7 +10,6 @@ import keras
 import tensorflow as tf
 from keras.optimizers import LossScaleOptimizer
 
-from gacli.accumulation.accumulator import Accumulator
 from gacli.accumulation.arguments import one_of, positive_float, positive_int
 from gacli.accumulation.forward import BatchNormMode
 from gacli.accumulation.objective import LossScope
@@ -38,7 +37,6 @@ class _Training:
     """The structures of the batches that `step` is known to suit."""
     iterator: Callable[[], Any] = lambda: None
     """A weak reference to the latest iterator, whose batches all have one structure."""
-    gradient_sums: Accumulator | None = None
 
 
 @keras.saving.register_keras_serializable("gacli")
@@ -116,12 +114,6 @@ class GradientAccumulateModel(ModelWrapper):
         if self._training.step is None:
             return None
         return "batch" if self._training.step.forward.losses.couples_examples else "example"
-
-    def gradient_sums(self, weights: Sequence[keras.Variable]) -> Accumulator:
-        """The sums that the trainer's step uses. Call it in the strategy's scope."""
-        if self._training.gradient_sums is None:
-            self._training.gradient_sums = Accumulator([weight.shape for weight in weights])
-        return self._training.gradient_sums
 
     def compile(self, optimizer: Any = "rmsprop", *args: Any, **kwargs: Any) -> None:
         self.flush()

@@ -1,6 +1,9 @@
 """Makes the model wrapper's step from its first batch, and checks that it will be exact."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import keras
 import numpy as np
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
     from gacli.library.model import GradientAccumulateModel
 
 
+Result = TypeVar("Result")
+# The size of a stand-in batch along any axis whose own is unknown.
 STAND_IN_SIZE = 4
 
 
@@ -39,13 +44,16 @@ def loss_scopes(wrapper: "GradientAccumulateModel", batch: Any) -> list[LossScop
     known = [known_scope(loss, y, sample_weight) for loss in losses]
     if all(known):
         return [finding.scope for finding in known if finding]
-    with tf.init_scope():
-        if (data := _eager(batch)) is None:
+
+    def probe(data: Any) -> list[LossScope]:
+        if data is None:
             raise ValueError(
                 "A loss cannot be probed on such batches inside a `tf.function`. If it is a mean "
                 "over examples, pass loss_scope='example'. If not, call `fit` or `train_on_batch`."
             )
         return [finding.scope for finding in find_scopes(wrapper.model, wrapper, data)]
+
+    return _eagerly(probe, batch)
 
 
 def make_step(
@@ -82,14 +90,11 @@ def make_step(
         step = kind(forward, update, trace, synchronized, has_fixed_size)
 
     if is_split:
-        with tf.init_scope():
-            drift.check_split(
-                forward,
-                trace,
-                _eager(batch),
-                allow_drift=wrapper.allow_drift,
-                probe_losses=wrapper.loss_scope == "example",
-            )
+        options = {
+            "allow_drift": wrapper.allow_drift,
+            "probe_losses": wrapper.loss_scope == "example",
+        }
+        _eagerly(partial(drift.check_split, forward, trace, **options), batch)
         exact = synchronized if wrapper.accum_steps == 1 else []
         ghost = wrapper.batch_norm == "ghost"
         drift.warn_of_batch_norm(
@@ -124,26 +129,30 @@ def _static_rows(batch: Any) -> int | None:
     return next(part for part in keras.tree.flatten(x) if part is not None).shape[0]
 
 
-def _eager(batch: Any) -> Any:
-    """The batch itself or, inside a custom loop's `tf.function`, random values of its form.
-
-    Returns None if that form is not dense numbers.
-    """
+def _eagerly(probe: Callable[[Any], Result], batch: Any) -> Result:
+    """Run `probe` on the batch or, inside a custom loop's `tf.function`, on a stand-in for it."""
     if not is_symbolic(batch):
-        return batch
+        return probe(batch)
+    # A new thread executes eagerly. So does `tf.init_scope`, but no tape records in there.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(lambda: probe(_stand_in(batch))).result()
+
+
+def _stand_in(batch: Any) -> Any:
+    """Make random values in the batch's form, or return None if that is not dense numbers."""
     parts = [part for part in keras.tree.flatten(batch) if part is not None]
     if not all(isinstance(part, tf.Tensor) and part.dtype != tf.string for part in parts):
         return None
     generator = np.random.default_rng(0)
 
-    def stand_in(part: tf.Tensor | None) -> tf.Tensor | None:
+    def drawn(part: tf.Tensor | None) -> tf.Tensor | None:
         if part is None:
             return None
         # Values from 0 to 1 are valid as labels, tokens, probabilities and weights.
         values = generator.random([size or STAND_IN_SIZE for size in part.shape])
         return tf.cast(values if part.dtype.is_floating else values.round(), part.dtype)
 
-    return keras.tree.map_structure(stand_in, batch)
+    return keras.tree.map_structure(drawn, batch)
 
 
 def _spec_of(part: Any) -> tf.TypeSpec | None:
