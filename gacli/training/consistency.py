@@ -26,7 +26,7 @@ def data_fingerprints(data: Data) -> dict[str, str | None]:
 
 
 def check_same_recipe(config: Config, dist: DistributedContext) -> None:
-    """Call it before the model is built: workers that make different variables would hang."""
+    """Refuse unequal recipes before the model is built, since unequal variables would hang."""
     _check_workers(dist, recipe(config) | values_tagged(config, Tag.SAME_ON_ALL_WORKERS))
 
 
