@@ -1,3 +1,6 @@
+import json
+
+
 def turns(*texts, first="user"):
     """Messages that alternate between the user and the assistant."""
     roles = ["user", "assistant"] if first == "user" else ["assistant", "user"]
@@ -20,3 +23,18 @@ WITH_TOOLS = {
         {"role": "assistant", "content": "Three."},
     ],
 }
+
+
+def template(reply="{{ m.content }}", before="", end="</>\n", prompt="<assistant>", after=""):
+    return (
+        before
+        + "{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' %}"
+        + reply
+        + "{% else %}{{ m.content }}{% endif %}{{ "
+        + json.dumps(end)
+        + " }}{% endfor %}{% if add_generation_prompt %}"
+        + prompt
+        + "{% else %}"
+        + after
+        + "{% endif %}"
+    )

@@ -2,30 +2,16 @@
 
 import itertools
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
 
-from gacli.data.chat.codec import ChatCodec
+from gacli.data.chat.codec import ChatBytes, ChatCodec
 from gacli.errors import UserError
-from tests.chat.records import SYSTEM, WITH_TOOLS, chat, turns
+from tests.chat.records import SYSTEM, WITH_TOOLS, chat, template, turns
 
 TWO_REPLIES = chat("a", "b", "c", "d")
-
-
-def template(reply="{{ m.content }}", before="", end="</>\n", prompt="<assistant>", after=""):
-    return (
-        before
-        + "{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' %}"
-        + reply
-        + "{% else %}{{ m.content }}{% endif %}{{ "
-        + json.dumps(end)
-        + " }}{% endfor %}{% if add_generation_prompt %}"
-        + prompt
-        + "{% else %}"
-        + after
-        + "{% endif %}"
-    )
 
 
 DROPS_REASONING = template("{{ m.content if loop.last else m.content.split('|')[-1] }}")
@@ -113,8 +99,8 @@ def test_a_record_may_set_the_templates_variables(marked):
         ("{{ 1 }}", TWO_REPLIES, "does not show the messages' 'content'"),
         (template(end="\n"), TWO_REPLIES, "could not learn to stop"),
         (template(prompt="<assistant><think>"), TWO_REPLIES, "turn 4 with '<think>' where"),
-        (template(), WITH_TOOLS, "line 1: the chat template leaves out its tool calls"),
-        (template(), TWO_REPLIES | {"tools": WITH_TOOLS["tools"]}, "leaves out its tools"),
+        (template(), WITH_TOOLS, "line 1: the chat template leaves out its tools"),
+        (template(), {"messages": WITH_TOOLS["messages"]}, "leaves out the tool calls of turn 2"),
         (
             template(before="{{ raise_exception('No system') if messages[0].role == 'system' }}"),
             {"messages": [SYSTEM, *turns("a", "b")]},
@@ -146,6 +132,80 @@ def test_the_start_up_line_counts_trained_tokens_and_cut_examples(load, marked):
     )
     assert "first at line 3, with no reply within dataset.sequence_length=6" in data.warnings[0]
     assert "first at line 4, with no reply by the assistant" in data.warnings[1]
+
+
+def test_without_a_length_no_example_is_cut(load, marked):
+    records = [chat("a", "b"), chat("a" * 600, "b" * 100)]
+    assert marked(records, template="plain") == ["a«b$»", f"{'a' * 600}«{'b' * 100}$»"]
+    run = load(records, template="plain").info
+    assert (run.input_shape, load(records[:1]).info.input_shape) == ((704,), (512,))
+
+    records.append(chat("a", "b" * 5000))
+    with pytest.raises(UserError, match=r"line 3: it has 5,002 tokens, .*dataset\.sequence_length"):
+        load(records, template="plain")
+    assert marked(records, template="plain", sequence_length=5002)[2].endswith("b$»")
+    with pytest.raises(UserError, match=r"line 3: .* set dataset\.sequence_length=704"):
+        load(records, template="plain", saved=run)
+    assert load(records, template="plain", saved=run, sequence_length=704).train.size == 3
+
+
+def test_a_huge_record_costs_memory_only_for_its_text(load, marked):
+    records = [chat("é" * 10, "b" * 3_000_000, "c", "d|e"), chat("a" * 3_000_000, "b")]
+    keys = {"template": DROPS_REASONING, "sequence_length": 50}
+    tracemalloc.start()
+    data = load(records, **keys)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 * 3_000_000 and "the longest has at least" in data.notices[-1]
+    assert marked(records, **keys) == [f"<user>{'é' * 10}</>\n<assistant>«{'b' * 9}»"]
+
+
+@pytest.mark.parametrize(
+    ("endless", "message"),
+    [
+        ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "runs"),
+        ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(50) }}", "runs"),
+        ("{{ 'a' * 10**12 }}", "makes"),
+        ("{{ 9 ** (9 ** 9) }}", "makes"),
+        (
+            "{% set n = namespace(a='a') %}"
+            "{% for i in range(60) %}{% set n.a = n.a ~ n.a %}{% endfor %}",
+            "makes",
+        ),
+        ("{% set a = 'a' * 99999 %}{% for i in range(200) %}{{ a }}{% endfor %}", "makes"),
+    ],
+)
+def test_a_template_that_would_not_end_is_refused(load, monkeypatch, endless, message):
+    monkeypatch.setattr("gacli.data.chat.template.MAX_CPU_SECONDS", 0.02)
+    monkeypatch.setattr("gacli.data.chat.template.MAX_SIZE", 10**6)
+    with pytest.raises(UserError, match=f"The chat template {message} (for )?more than"):
+        load([TWO_REPLIES], template=template(before=endless))
+
+
+def test_a_template_for_tools_gets_the_chats_that_have_some(marked, tmp_path):
+    for_tools = template(before="{% for tool in tools %}{{ tool.function.name }}{% endfor %}")
+    records = [chat("a", "b") | {"tools": [{"name": "add"}]}, chat("a", "b")]
+    expected = ["add<user>a</>\n<assistant>«b</>»\n", "<user>a</>\n<assistant>«b</>»\n"]
+    assert marked(records[:1], template=for_tools) == expected[:1]
+    named = [
+        {"name": "default", "template": template()},
+        {"name": "tool_use", "template": for_tools},
+    ]
+    (tmp_path / "config.json").write_text(json.dumps({"chat_template": named}))
+    assert marked(records, template=tmp_path / "config.json") == expected
+
+
+def test_bytes_have_the_offsets_of_their_characters():
+    random, pieces = np.random.default_rng(0), ["a", "é", "日", "🙂", "<|", ChatBytes.END]
+    for _ in range(20):
+        ids, offsets, start = [], [], 0
+        for piece in (chosen := random.choice(pieces, 9)):
+            for unit in [piece] if piece == ChatBytes.END else piece:
+                own = [257] if len(unit) > 1 else [byte + 1 for byte in unit.encode()]
+                ids, offsets = ids + own, offsets + [[start, start + len(unit)]] * len(own)
+                start += len(unit)
+        found = ChatBytes().encode_with_offsets("".join(chosen))
+        assert [one.tolist() for one in found] == [ids, offsets]
 
 
 def test_a_run_keeps_its_template_and_notices_another(load, marked):

@@ -1,14 +1,15 @@
 """The forms of records, and the files that hold them."""
 
+import csv
+import gzip
 import json
-import tracemalloc
 
 import numpy as np
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from gacli.data import record_files
 from gacli.errors import UserError
 from tests.chat.records import CALL, SYSTEM, TOOL, WITH_TOOLS, chat, turns
 
@@ -30,7 +31,13 @@ def share_gpt(*pairs):
         {"messages": json.dumps([SYSTEM, *turns(QUESTION, "Oui.", "Unanswered")])},
         {"Messages": [SYSTEM, {"Role": "User ", "Content": QUESTION}, turns("", "Oui.")[1]]},
         {"messages": [SYSTEM, *turns([{"type": "text", "text": QUESTION}], "Oui.")]},
-        {"system": "Be brief.", "prompt": QUESTION, "completion": "Oui."},
+        {"messages": [SYSTEM, *turns(QUESTION, [{"type": "text", "value": "Oui."}])]},
+        {"messages": [SYSTEM, *turns(QUESTION)], "completion": "Oui."},
+        {"messages": [SYSTEM, *turns(QUESTION, "Oui.")], "prompt": QUESTION, "answer": "Oui"},
+        {"system": "Be brief.", "prompt": QUESTION, "completion": "Oui.", "label": True},
+        {"system_prompt": "Be brief.", "instruction": "Café?", "question": "Now", "answer": "Oui."},
+        {"system": "Be brief.", "prompt": QUESTION, "question": "Now", "response": "Oui."},
+        {"system": "Be brief.", "input": QUESTION, "output": "Oui."},
         {"prompt": [SYSTEM, *turns(QUESTION)], "completion": turns("Oui.", first="assistant")},
         {"system": "Be brief.", "instruction": "Café?", "input": "Now", "output": "Oui."},
         {"system": "Be brief.", "instruction": QUESTION, "input": "", "output": "Oui."},
@@ -97,21 +104,52 @@ def test_every_kind_of_file_gives_the_same_examples(marked, tmp_path):
     assert marked(tmp_path / "a.parquet", cache=False) == expected
 
 
-def test_an_array_is_read_through_a_window(tmp_path, monkeypatch):
-    monkeypatch.setattr(record_files, "MAX_LINE_CHARACTERS", 200)
-    random, path = np.random.default_rng(0), tmp_path / "a.json"
-    items = [{"text": "é\n" * random.integers(20), "n": n} for n in range(20_000)]
-    path.write_text(json.dumps(items, indent=0), "utf-8")
-    tracemalloc.start()
-    for n, record in enumerate(record_files.stream_records(path, None, "")):
-        assert (record.value, record.line) == (items[n], 2 + 4 * n)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert n == len(items) - 1 and peak < path.stat().st_size / 3
+def test_tables_and_shards_give_the_same_examples(marked, tmp_path):
+    records = [
+        {"prompt": '[1, "é"]; two\nlines', "chosen": "4", "rejected": '{"a": 1}'},
+        {"prompt": turns("a", "b", "c"), "chosen": turns("d", first="assistant"), "rejected": "e"},
+    ]
+    expected = marked(records, "preferences")
+    cells = [[v if isinstance(v, str) else json.dumps(v) for v in r.values()] for r in records]
+    rows = [["Prompt", "Chosen", "Rejected"], *cells]
+    with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=";").writerows(rows)
+    book = openpyxl.Workbook()
+    for row in [["Our pairs"], [], *rows]:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    (tmp_path / "shards").mkdir()
+    for n, record in enumerate(records):
+        (tmp_path / f"shards/train-{n}.jsonl.gz").write_bytes(
+            gzip.compress(json.dumps(record).encode())
+        )
+    for name in ("a.csv", "a.xlsx", "shards", "shards/*.gz"):
+        assert marked(tmp_path / name, "preferences") == expected, name
 
-    path.write_text(json.dumps([items[0], {"text": "a" * 500}]))
-    with pytest.raises(UserError, match=r"item 2 \(line 1\): it is over the limit of 200"):
-        list(record_files.stream_records(path, None, ""))
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("label", False, "label=false, which marks a reply to avoid"),
+        ("kto_tag", "False", "marks a reply to avoid"),
+        ("answer", "Four", "its field 'answer' holds \"Four\", which is not in the chat"),
+        ("context", "A page", "its field 'context' holds"),
+        ("system", "Be kind.", "its field 'system' holds"),
+        ("history", [["x", "y"]], "its field 'history' holds"),
+    ],
+)
+def test_a_field_that_would_be_lost_is_refused_until_it_is_omitted(marked, field, value, message):
+    record = {"messages": [SYSTEM, *turns(QUESTION, "Oui.")], field: value}
+    with pytest.raises(UserError, match=f"line 1: .*{message}.* add {field} to dataset.omit"):
+        marked([record])
+    expected = ONE_TURN[ONE_TURN.index("<|im_start|>user") :] if field == "system" else ONE_TURN
+    assert marked([record], omit=field) == [expected]
+    assert marked([record], legacy_reading=True) == [ONE_TURN]
+
+
+def test_fields_that_nothing_reads_are_named(load):
+    record = {"id": 7, "messages": [turns("a")[0] | {"name": "Al"}, turns("a", "b")[1]]}
+    assert "Fields that are not read: id, name." in load([record]).notices
 
 
 GOOD = json.dumps(chat("a", "b"))
@@ -150,14 +188,11 @@ def test_a_bad_record_is_refused_with_its_line(load, bad, message):
         (json.dumps(chat("a", " ")), "line 1 has no reply by the assistant"),
         (json.dumps(chat("a" * 600, "b")), "no reply within dataset.sequence_length=512"),
         (f"[\n{GOOD},\n{{}}\n]", r"item 2 \(line 3\): this is not a chat"),
-        (f"[\n{GOOD},\n{{\n'a'}}\n]", r"item 2 \(line 4\): Expecting property name"),
-        (f"[\n{GOOD},\n", "ends before its array does"),
-        (f"[{GOOD}]\n[{GOOD}]", "text follows the array's end"),
     ],
 )
 def test_a_file_with_nothing_to_train_on_is_refused(load, text, message):
     with pytest.raises(UserError, match=message):
-        load(text)
+        load(text, sequence_length=512)
 
 
 @pytest.mark.parametrize(
@@ -167,6 +202,7 @@ def test_a_file_with_nothing_to_train_on_is_refused(load, text, message):
         {"prompt": turns("q"), "chosen": turns("yes", first="assistant"), "rejected": "no"},
         {"chosen": turns("q", "yes"), "rejected": turns("q", "no")},
         {"prompt": "q", "chosen": turns("q", "yes"), "rejected": turns("q", "no")},
+        {"prompt": "q", "chosen": turns("q", "yes"), "rejected": "no"},
         {"system": "", "question": "q", "chosen": "yes", "rejected": "no"},
         {
             "conversations": share_gpt(("human", "q")),
@@ -197,6 +233,7 @@ def test_preferences_score_only_what_follows_the_shared_turns(load, marked):
     ("record", "message"),
     [
         (chat("a", "b"), "line 1: this is not a preference"),
+        ({"prompt": "x", "chosen": turns("a", "b"), "rejected": turns("a", "c")}, "field 'prompt'"),
         ({"chosen": "a", "rejected": "b"}, "do not answer one prompt"),
         ({"chosen": turns("a", "b"), "rejected": turns("c", "d")}, "do not answer one prompt"),
     ],

@@ -9,7 +9,7 @@ from gacli.assembly.build import load_data
 from gacli.config.compose import compose
 from gacli.data.chat import ChatCodec
 from gacli.errors import UserError
-from gacli.models.build import own_tokenizer
+from gacli.models.pretrained import open_family
 from tests.chat.records import WITH_TOOLS
 from tests.hub.make_expected import PUBLISHED
 from tests.hub.make_expected_chats import CHATS, EXPECTED
@@ -33,14 +33,14 @@ def test_smollm2_gets_the_tokens_masks_and_prompts_of_transformers(tmp_path):
         assert x.tolist() == tokens + [data.info.pad_id] * (512 - len(tokens))
         labels = np.where(wanted["trained"], tokens, -1)[1:].tolist()
         assert y.tolist() == labels + [-1] * (512 - len(labels))
-    codec = ChatCodec(data.info, own_tokenizer(config.model))
+    codec = ChatCodec(data.info, open_family(config.model).tokenizer)
     prompts = [tokens for _, tokens in codec.prompts(str(tmp_path / "chats.json"))]
     assert prompts == [wanted["prompt"] for wanted in expected]
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("smollm2", "leaves out its tool calls"), ("gpt2", "distilgpt2' has no chat template")],
+    [("smollm2", "leaves out its tools"), ("gpt2", "distilgpt2' has no chat template")],
 )
 def test_a_model_whose_template_cannot_serve_is_refused(name, message, tmp_path):
     with pytest.raises(UserError, match=message):

@@ -1,37 +1,105 @@
 """The codec of chats: a template makes the text, which gets no further start or end token."""
 
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from gacli.data.chat.forms import CHAT_FORM, read_prompt
-from gacli.data.chat.messages import BadChat, without_nulls
-from gacli.data.chat.spans import Rendered, ReplyFinder
+from gacli.data.base import Tokenizer
+from gacli.data.chat.forms import CHAT_FORM, FIELD_NAMES, ChatReader, value_of
+from gacli.data.chat.messages import BadChat
+from gacli.data.chat.replies import Rendered, ReplyFinder
 from gacli.data.chat.template import Template
-from gacli.data.chat.tokenizer import ChatBytes, ChatTokenizer
-from gacli.data.lines import read_lines
-from gacli.data.record_files import Record, is_record_file, stream_records
-from gacli.data.text.codec import TextCodec
+from gacli.data.text.codec import ByteTokenizer, TextCodec
 from gacli.errors import UserError
+from gacli.records import (
+    ReadOptions,
+    Record,
+    find_shards,
+    holds_records,
+    names_files,
+    options_for_new_file,
+    read_lines,
+    stream_records,
+)
+
+
+@runtime_checkable
+class ChatTokenizer(Tokenizer, Protocol):
+    @property
+    def chat_templates(self) -> Mapping[str, str]:
+        """The model's own templates, by name."""
+
+    @property
+    def special_tokens(self) -> Mapping[str, str]:
+        """The texts of `bos_token`, `eos_token` and the like."""
+
+    @property
+    def added_tokens(self) -> Mapping[str, int]:
+        """The tokens that were put into the vocabulary by hand, such as a template's marks."""
+
+    @property
+    def adds_start(self) -> bool:
+        """Whether the model's makers open every text with the start token."""
+
+    @property
+    def stop_ids(self) -> Collection[int]:
+        """The tokens at which the model's makers stop generating."""
+
+    def encode_with_offsets(self, text: str) -> tuple[Any, Any]:
+        """Return the tokens, with none added, and the range of characters of each."""
+
+
+class ChatBytes(ByteTokenizer):
+    """Bytes, with a name by which a template writes the start and end token."""
+
+    END = "<|endoftext|>"
+    chat_templates: Mapping[str, str] = MappingProxyType({})
+    added_tokens: Mapping[str, int] = MappingProxyType({})
+    special_tokens = MappingProxyType({"bos_token": END, "eos_token": END})
+    adds_start = False
+    stop_ids = frozenset({ByteTokenizer.end_id})
+
+    def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        # UTF-8 never has the byte 255, so that can stand for the end token.
+        content = np.frombuffer(text.encode().replace(self.END.encode(), b"\xff"), np.uint8)
+        is_end, begins_character = content == 255, content >> 6 != 2
+        widths = np.where(is_end, len(self.END), 1)
+        ends = np.cumsum(widths * begins_character)
+        return content.astype(np.int32) + 1 + is_end, np.stack([ends - widths, ends], axis=1)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        end = self.END.encode()
+        pieces = (end if token == self.end_id else bytes([token - 1]) for token in ids if token)
+        return b"".join(pieces).decode(errors="replace")
+
+
+class Stops(NamedTuple):
+    """Where training taught the model to end a turn."""
+
+    ids: list[int]
+    """The token that ends a reply comes first, if there is one."""
+    text: str | None
+    """Set if a reply ends in several ordinary tokens, and so only its text shows the end."""
 
 
 @contextmanager
-def reading(path: Path, record: Record) -> Iterator[Any]:
+def reading(record: Record) -> Iterator[Any]:
     """Yield the record's value, and add its place to what is wrong with it."""
     try:
-        # Parquet gives each tool call the arguments of all the others, as nulls.
-        yield without_nulls(record.value) if record.unit == "row" else record.value
+        yield value_of(record)
     except BadChat as error:
-        raise UserError(f"'{path}', {record.place}: {error}") from error
+        raise UserError(f"'{record.path}', {record.place}: {error}") from error
 
 
 class ChatCodec(TextCodec):
     kind = "chat"
+    is_legacy = False
+    """Set under `dataset.legacy_reading`, before the first record is read."""
 
     @cached_property
     def tokenizer(self) -> ChatTokenizer:
@@ -44,19 +112,38 @@ class ChatCodec(TextCodec):
         return tokenizer
 
     @cached_property
+    def reader(self) -> ChatReader:
+        omit = self.info.preprocessing.get("omit", ())
+        return ChatReader(omit, is_legacy=self.is_legacy)
+
+    @cached_property
     def template(self) -> Template:
-        return Template(self.info.preprocessing["chat_template"], self.tokenizer.special_tokens)
+        keys = self.info.preprocessing
+        special_tokens = self.tokenizer.special_tokens
+        return Template(keys["chat_template"], special_tokens, keys.get("tool_template"))
 
     @cached_property
     def finder(self) -> ReplyFinder:
         stops = [self.tokenizer.decode([token]) for token in self.tokenizer.stop_ids]
-        return ReplyFinder(self.template, stops)
+        return ReplyFinder(self.template, stops, is_legacy=self.is_legacy)
+
+    @cached_property
+    def stops(self) -> Stops:
+        known, end = sorted(self.tokenizer.stop_ids), self.finder.end_of_turn
+        marks = {*known, *self.tokenizer.added_tokens.values()}
+
+        def closing_token(text: str | None) -> list[int]:
+            last = self.tokenizer.encode_with_offsets(text or "")[0][-1:]
+            return [int(token) for token in last if token in marks]
+
+        of_reply, of_call = closing_token(end), closing_token(self.finder.end_of_call())
+        return Stops(list(dict.fromkeys(of_reply + of_call + known)), None if of_reply else end)
 
     def describe(self) -> str:
         return f"chats of up to {self.length:,} tokens ({self.info.preprocessing['tokenizer']})"
 
     def tokenize_rendered(self, rendered: Rendered) -> tuple[np.ndarray, np.ndarray]:
-        """The whole text's tokens, and whether each is trained on.
+        """Return the whole text's tokens, and whether each is trained on.
 
         Pieces that were tokenized apart would not give the tokens that the model gets in use.
         """
@@ -69,33 +156,37 @@ class ChatCodec(TextCodec):
         return np.array(ids, np.int32), trained
 
     def prompts(self, source: str) -> Iterator[tuple[str, list[int]]]:
-        """Each chat's last turn, and the tokens to continue.
+        """Yield each chat's last turn, and the tokens to continue.
 
-        `source` is a user's turn, a file with one on each line, or a file of records.
+        `source` is a user's turn, a file with one on each line, or files of records.
         """
-        # Unlike `Path.is_file`, this takes a prompt that is too long for a file's name.
-        if not os.path.isfile(source):  # noqa: PTH113
+        if not names_files(source):
             try:
                 yield self._prompt(source)
             except BadChat as error:
                 raise UserError(f"The prompt cannot be used: {error}") from error
             return
-        path = Path(source)
-        if is_record_file(path, None):
-            records = stream_records(path, None, CHAT_FORM)
+        shards = find_shards(Path(source))
+        if holds_records(shards, None):
+            stored = ReadOptions.from_keys(self.info.preprocessing | {"encoding": None})
+            options = options_for_new_file(shards, stored, FIELD_NAMES)
+            records = stream_records(shards, options, CHAT_FORM, FIELD_NAMES)
         else:
-            lines = enumerate(read_lines(path, None), start=1)
-            records = (Record(line.strip(), "line", n) for n, line in lines if line.strip())
+            records = (
+                Record(line.strip(), path, "line", number)
+                for path in shards.files
+                for number, line in enumerate(read_lines(path, None), start=1)
+                if line.strip()
+            )
         for record in records:
-            with reading(path, record) as value:
+            with reading(record) as value:
                 prompt = self._prompt(value)
             yield prompt
 
     def _prompt(self, record: Any) -> tuple[str, list[int]]:
-        chat = read_prompt(record)
-        self.finder.require_shown(chat)
-        text = self.template.render(chat.messages, chat.variables, prompt=True)
-        return chat.messages[-1]["content"], list(self.tokenizer.encode_with_offsets(text)[0])
+        chat = self.reader.prompt(record)
+        ids, _ = self.tokenizer.encode_with_offsets(self.finder.prompt(chat))
+        return chat.messages[-1]["content"], list(map(int, ids))
 
     def until_end_of_turn(self, pieces: Iterable[str]) -> Iterator[str]:
         """Pass generated text on as it comes. The end of a turn may take several tokens."""

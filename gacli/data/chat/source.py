@@ -1,140 +1,217 @@
 """`dataset=chat` and `dataset=preferences`."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gacli.config.schema.datasets.chats import ChatConfig
+from gacli.config.schema.datasets.chats import LONGEST_UNASKED, SHORTEST_UNASKED, ChatConfig
 from gacli.config.schema.tasks import TrainOn
 from gacli.data import checks
-from gacli.data.base import Data, Examples, Padding, Request, Split
-from gacli.data.chat.codec import ChatCodec
-from gacli.data.chat.forms import CHAT_FORM, PREFERENCE_FORM, read_chat, read_preference
-from gacli.data.chat.index import ChatIndex, Render, index_file
+from gacli.data.base import Data, DataInfo, Examples, Padding, Request, Split
+from gacli.data.chat.codec import ChatCodec, ChatTokenizer
+from gacli.data.chat.forms import CHAT_FORM, FIELD_NAMES, PREFERENCE_FORM
+from gacli.data.chat.index import ChatIndex
 from gacli.data.chat.messages import BadChat
-from gacli.data.chat.spans import Rendered, ReplyFinder
-from gacli.data.chat.template import ANOTHER_TEMPLATE, read_template
-from gacli.data.holdout import Part, hold_out, whole
+from gacli.data.chat.replies import Rendered
+from gacli.data.chat.template import ANOTHER_TEMPLATE, DEFAULT, TOOL_USE, read_templates
+from gacli.data.holdout import Part, hold_out, read_splits, whole
+from gacli.data.labels import listed
 from gacli.data.splits import from_reader
 from gacli.data.targets import NextTokens, Preferences
 from gacli.errors import UserError
 from gacli.messages import counted
+from gacli.records import Shards, holds_records, stream_records
 
 # A larger file takes some seconds to tokenize.
 SLOW_BYTES = 5 * 10**6
+# Under these keys, a run's data.json keeps the templates of these names.
+TEMPLATE_KEYS = {DEFAULT: "chat_template", TOOL_USE: "tool_template"}
+
+ExamplesOf = Callable[[ChatCodec, Any, int], list[list[Rendered]]]
 
 
 def open_chat(config: ChatConfig, request: Request) -> Data:
-    targets = request.targets
-    if not isinstance(targets, NextTokens) or isinstance(targets, Preferences):
+    targets = request.targets.expect(NextTokens, "dataset=chat")
+    if isinstance(targets, Preferences):
         raise targets.cannot_use("dataset=chat")
-    codec = _fit_codec(config, request)
-    render = functools.partial(_chat_examples, codec.finder, targets.train_on)
-    return _open(config, request, codec, render, CHAT_FORM, texts_per_example=None)
+    examples_of = functools.partial(_chat_examples, targets.train_on)
+    return _open(config, request, examples_of, CHAT_FORM, texts_per_example=None)
 
 
 def open_preferences(config: ChatConfig, request: Request) -> Data:
-    if not isinstance(request.targets, Preferences):
-        raise request.targets.cannot_use("dataset=preferences")
-    codec = _fit_codec(config, request)
-    render = functools.partial(_preference_examples, codec.finder)
-    return _open(config, request, codec, render, PREFERENCE_FORM, texts_per_example=2)
+    request.targets.expect(Preferences, "dataset=preferences")
+    return _open(config, request, _preference_examples, PREFERENCE_FORM, texts_per_example=2)
 
 
-def _chat_examples(finder: ReplyFinder, train_on: TrainOn, record: Any) -> list[list[Rendered]]:
-    chat = read_chat(record)
+def _chat_examples(
+    train_on: TrainOn, codec: ChatCodec, record: Any, limit: int
+) -> list[list[Rendered]]:
+    chat = codec.reader.chat(record)
     if train_on == "all":
-        return [[finder.whole(chat)]] if any(m["content"] for m in chat.messages) else []
+        has_text = any(message["content"] for message in chat.messages)
+        return [[codec.finder.whole(chat, limit)]] if has_text else []
     if train_on == "last":
         chat = replace(chat, replies=chat.replies[-1:])
-    return [[text] for text in finder.replies(chat)]
+    return [[text] for text in codec.finder.replies(chat, limit)]
 
 
-def _preference_examples(finder: ReplyFinder, record: Any) -> list[list[Rendered]]:
-    chosen, rejected = map(finder.replies, read_preference(record))
+def _preference_examples(codec: ChatCodec, record: Any, limit: int) -> list[list[Rendered]]:
+    chosen, rejected = (codec.finder.replies(one, limit) for one in codec.reader.preference(record))
     if len(chosen) > 1 or len(rejected) > 1:
         raise BadChat(
             "the chat template rewrites earlier turns, so a reply of several turns has no single "
-            f"probability. Move all but the last turn to 'prompt', or {ANOTHER_TEMPLATE}."
+            f"probability. Keep only the first turn of each reply, or {ANOTHER_TEMPLATE}."
         )
     return [chosen + rejected] if chosen and rejected else []
 
 
 def _fit_codec(config: ChatConfig, request: Request) -> ChatCodec:
-    fitted = ChatCodec.fit(config.sequence_length, request)
-    tokenizer = ChatCodec(fitted.info, request.tokenizer).tokenizer
-    kept = request.saved.preprocessing["chat_template"] if request.saved else None
-    source = read_template(config.template) if config.template else kept or tokenizer.chat_template
-    if source is None:
+    """Make a codec whose length is the most tokens that an example may have."""
+    saved = request.saved
+    length = config.sequence_length or (saved.input_shape[-1] if saved else LONGEST_UNASKED)
+    info = ChatCodec.fit(length, request, **config.read_options.to_keys()).info
+    tokenizer = ChatCodec(info, request.tokenizer).tokenizer
+    keys = _templates(config, request, tokenizer) | ({"omit": config.omit} if config.omit else {})
+    info = replace(
+        info,
+        target_shape=info.input_shape,
+        classes=tokenizer.vocabulary_size,
+        preprocessing=info.preprocessing | keys,
+    )
+    checks.require_like_saved(info, saved)
+    codec = ChatCodec(info, request.tokenizer)
+    codec.is_legacy = config.legacy_reading
+    return codec
+
+
+def _templates(config: ChatConfig, request: Request, tokenizer: ChatTokenizer) -> dict[str, Any]:
+    """Choose the templates, and return them under their keys in `data.json`."""
+    stored = request.saved.preprocessing if request.saved else {}
+    kept = {key: stored[key] for key in TEMPLATE_KEYS.values() if key in stored}
+    if kept and not config.template:
+        return kept
+    sources = dict(read_templates(config.template) if config.template else tokenizer.chat_templates)
+    if DEFAULT not in sources:
         model = f"'{tokenizer.name}'" if request.tokenizer else "A model that reads bytes"
         raise UserError(f"{model} has no chat template. To name one, {ANOTHER_TEMPLATE}.")
-    if kept not in (None, source):
+    if config.legacy_reading:
+        sources.pop(TOOL_USE, None)
+    elif isinstance(config.template, str) and tokenizer.adds_start:
+        # It is part of the template, so that an export prompts the model as training did.
+        assert tokenizer.start_id is not None
+        start = tokenizer.decode([tokenizer.start_id])
+        is_named = tokenizer.special_tokens.get("bos_token") == start
+        sources[DEFAULT] = f"{{{{ {'bos_token' if is_named else repr(start)} }}}}{sources[DEFAULT]}"
+    chosen = {key: sources[name] for name, key in TEMPLATE_KEYS.items() if name in sources}
+    if kept and kept != chosen:
         raise UserError(
             "The run was trained with another chat template, and keeps it. To use that, set "
             "dataset.template=null."
         )
-    info = replace(
-        fitted.info,
-        target_shape=fitted.info.input_shape,
-        classes=tokenizer.vocabulary_size,
-        preprocessing=fitted.info.preprocessing | {"chat_template": source},
-    )
-    checks.require_like_saved(info, request.saved)
-    return ChatCodec(info, request.tokenizer)
+    return chosen
 
 
 def _open(
     config: ChatConfig,
     request: Request,
-    codec: ChatCodec,
-    render: Render,
+    examples_of: ExamplesOf,
     form: str,
     texts_per_example: int | None,
 ) -> Data:
-    def read_file(path: Path) -> Part[ChatIndex]:
-        if path.stat().st_size > SLOW_BYTES:
-            request.announce(f"Checking and tokenizing '{path}'.")
-        index = index_file(path, config.encoding, codec, render, form)
+    codec = _fit_codec(config, request)
+    too_long = None if config.sequence_length else _remedy_for_length(codec.length, request)
+
+    def read_files(shards: Shards) -> Part[ChatIndex]:
+        if not (holds_records(shards, config.encoding) or config.read_options.describes_a_table):
+            raise UserError(f"'{shards.path}' is not JSON, CSV, Parquet or Excel. {form}")
+        if shards.size_bytes > SLOW_BYTES:
+            request.announce(f"Checking and tokenizing '{shards.path}'.")
+        index = ChatIndex(shards.path, codec, too_long)
+        records = stream_records(shards, config.read_options, form, FIELD_NAMES)
+        index.fill(records, functools.partial(examples_of, codec), form)
         for warning in index.warnings():
             request.warn(warning)
         # Records are held out whole, as the examples of one chat share its first turns.
         return whole(index, index.record_count, index.tokens.fingerprint)
 
+    files = read_splits(config, request, read_files)
+    indices = [part.store for part in (files.train, files.validation, files.test) if part]
+    info = request.saved or _fitted(codec, indices, config.sequence_length)
+    length = info.input_shape[-1]
+
     def as_split(part: Part[ChatIndex]) -> Split:
         def read(rows: np.ndarray) -> Examples:
             if texts_per_example:
                 rows = rows[:, None] * texts_per_example + np.arange(texts_per_example)
-            return *part.store.tokens.read(rows, codec.length, codec.tokenizer.pad_id), None
+            return *part.store.tokens.read(rows, length, codec.tokenizer.pad_id), None
 
         examples = part.store.examples_of(part.indices)
         lengths = part.store.tokens.lengths.reshape(-1, texts_per_example or 1)[examples]
-        padding = Padding(length=codec.length, lengths=lengths, in_targets=True)
+        padding = Padding(length=length, lengths=lengths, in_targets=True)
         return replace(from_reader(read, examples, part.fingerprint, config.cache), padding=padding)
 
-    file = read_file(config.path)
-    second = read_file(config.validation_path) if config.validation_path else None
-    test = read_file(config.test_path) if config.test_path else None
-    parts = hold_out(file, second, config, request, lambda: np.zeros(len(file.indices)), test=test)
+    labels = functools.partial(np.zeros, len(files.train.indices))
+    parts = hold_out(files.train, files.validation, config, request, labels, test=files.test)
     scored = (parts.validation or parts.train) if request.saved else parts.train
     return Data(
         **parts.splits(as_split),
-        info=request.saved or replace(codec.info, fingerprint=file.fingerprint),
+        info=info,
         inputs_per_example=texts_per_example,
-        notices=(*parts.notices, *_notices(scored, codec.length, is_scored=bool(request.saved))),
+        notices=(
+            *files.notices,
+            *parts.notices,
+            *_reading_notices(codec),
+            *_size_notices(scored, length, is_scored=bool(request.saved)),
+        ),
     )
 
 
-def _notices(part: Part[ChatIndex], length: int, is_scored: bool) -> list[str]:
+def _remedy_for_length(length: int, request: Request) -> str:
+    if request.saved:
+        return (
+            f"the run was trained on up to {length:,}. To score the start of each longer example, "
+            f"set dataset.sequence_length={length}."
+        )
+    return (
+        f"an example may have {length:,} unless dataset.sequence_length is set. Set that high "
+        "enough to keep every example whole, or lower to cut the longer ones."
+    )
+
+
+def _fitted(codec: ChatCodec, indices: list[ChatIndex], length: int | None) -> DataInfo:
+    """Add what the tokens showed. The first index is that of the training files."""
+    longest = max(int(index.tokens.lengths.max()) for index in indices)
+    length = length or max(SHORTEST_UNASKED, longest + -longest % 64)
+    added = sorted(id for id in codec.tokenizer.added_tokens.values() if indices[0].has_token[id])
+    return replace(
+        codec.info,
+        input_shape=(length,),
+        target_shape=(length,),
+        preprocessing=codec.info.preprocessing | ({"added_ids": added} if added else {}),
+        fingerprint=indices[0].tokens.fingerprint,
+    )
+
+
+def _reading_notices(codec: ChatCodec) -> list[str]:
+    reader, notices = codec.reader, sorted(codec.finder.notices)
+    unread = reader.unread | {one for one in reader.of_turns if not codec.template.reads(one)}
+    return [f"Fields that are not read: {listed(sorted(unread))}."] * bool(unread) + notices
+
+
+def _size_notices(part: Part[ChatIndex], length: int, is_scored: bool) -> list[str]:
     examples = part.store.examples_of(part.indices)
     tokens, trained, uncut = np.reshape(part.store.sizes, (-1, 3))[examples].T
-    cut = f"{(uncut > length).sum():,} of {counted(len(examples), 'example')}"
+    longest = f"{'at least ' * part.store.has_untokenized_ends}{uncut.max():,} tokens"
+    cut = f"No example is cut; the longest has {uncut.max():,} tokens."
+    if uncut.max() > length:
+        share = f"{(uncut > length).sum():,} of {counted(len(examples), 'example')}"
+        cut = f"dataset.sequence_length={length} cuts {share}; the longest has {longest}."
     notices = [
         f"{'Scoring' if is_scored else 'Training on'} {trained.sum():,} of {tokens.sum():,} tokens "
-        f"({trained.sum() / tokens.sum():.0%}). dataset.sequence_length={length} cuts "
-        f"{cut if uncut.max() > length else 'no example'}; the longest has {uncut.max():,} tokens."
+        f"({trained.sum() / tokens.sum():.0%}). {cut}"
     ]
     if len(examples) > len(part.indices):
         notices.append(
