@@ -17,6 +17,7 @@ from gacli.runs.files import replacing
 def save_adapters(lora: Lora, path: Path) -> None:
     settings = {
         "alphas": {name: adapter.alpha for name, adapter in lora.adapters.items()},
+        "token_ids": {name: one.ids.tolist() for name, one in lora.token_adapters.items()},
         "dropout": lora.dropout,
         "targets": lora.targets,
     }
@@ -26,7 +27,7 @@ def save_adapters(lora: Lora, path: Path) -> None:
 
 
 def read_adapters(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The settings, and the arrays under the names of `Lora.weights`."""
+    """Return the settings, and the arrays under the names of `Lora.weights`."""
     try:
         with np.load(path) as saved:
             arrays = dict(saved)

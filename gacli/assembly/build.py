@@ -95,7 +95,7 @@ def assemble(
     if not (config.task.loss or problem.outputs or kept_preset):  # A run that has begun goes on.
         check_compiled_loss(model)
     unloadable = check_saves(model)
-    lora, start = adapt(model, config, problem)
+    lora, start = adapt(model, config, problem, family)
     freeze(model, config.model.freeze)
 
     parts = with_objective(config, task, problem, model, outputs, data, lora)
@@ -173,7 +173,7 @@ def starting_model(
 
 
 def adapt(
-    model: keras.Model, config: Config, problem: Problem
+    model: keras.Model, config: Config, problem: Problem, family: Family | None
 ) -> tuple[Lora | None, dict[str, str]]:
     """Add any adapters. Also returns `Parts.start`."""
     needs_base = config.lora.is_on or config.task.has_reference
@@ -181,7 +181,14 @@ def adapt(
     if not config.lora.is_on:
         return None, start
     # A language model's head is part of what was pretrained. Any other is new, or for new labels.
-    lora = add_adapters(model, config.lora, seed=config.seed, trains_head=not problem.causal)
+    lora = add_adapters(
+        model,
+        config.lora,
+        seed=config.seed,
+        trains_head=not problem.causal,
+        family=family,
+        added_ids=problem.added_ids,
+    )
     if config.lora.path:
         alphas = [adapter.alpha for adapter in lora.adapters.values()]
         matrices = weights_digest(lora.weights.values())

@@ -117,7 +117,7 @@ def _starting_model(
     model, _ = starting_model(config, trained.problem, trained.example, trained.family)
     if with_adapter and config.lora.path:
         config.lora.check_files()
-        _, digests = adapt(model, config, trained.problem)
+        _, digests = adapt(model, config, trained.problem, trained.family)
     else:
         digests = {BASE_MODEL: weights_digest(model.weights)}
     recorded = folder.read_result().get("starting_weights", {})

@@ -1,39 +1,48 @@
 """`gacli export --format hf`: a run's model for `transformers` or sentence-transformers."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gacli.config.schema import Config
 from gacli.data.base import DataInfo
+from gacli.data.chat import ChatCodec
+from gacli.data.chat.codec import Stops
+from gacli.data.chat.source import TEMPLATE_KEYS
+from gacli.data.chat.template import DEFAULT
 from gacli.errors import UserError
 from gacli.inference.load import open_trained
-from gacli.models import hub
-from gacli.models.causal import weights as causal_weights
-from gacli.models.causal.settings import DEFAULTS
-from gacli.models.sentence import weights as encoder_weights
-from gacli.models.tokenizer import TEMPLATE, PublishedTokenizer
+from gacli.models.pretrained import Decoder
+from gacli.models.pretrained.preset import CONFIG, as_json
+from gacli.models.pretrained.tokenizer import (
+    NAMED_TEMPLATES,
+    OPTIONS,
+    SPECIAL_TOKENS,
+    TEMPLATE,
+    PublishedTokenizer,
+)
 from gacli.runs.files import write_files
-from gacli.runs.folder import RunFolder
-from gacli.tasks.base import TrainedModel
+
+GENERATION = "generation_config.json"
 
 
 def export(config: Config, model_path: Path, destination: Path) -> tuple[Path, list[str]]:
     """Return the folder, and lines that describe it."""
     trained = open_trained(config, model_path, on_cpu=True)
-    if not (trained.decoder or trained.problem.vector_size):
+    if trained.family is None:
         raise UserError(
-            f"--format hf writes language models of the types {', '.join(DEFAULTS)}, and encoders "
-            "from task=embedding. Use --format saved_model, or model.keras."
+            "--format hf writes language models and encoders from model=hub. Use --format "
+            "saved_model, or model.keras."
         )
-    write = write_language_model if trained.decoder else write_encoder
     with new_folder(destination) as folder:
-        line = write(trained, str(RunFolder(model_path.parent).preset), folder)
-    return destination, [line]
+        lines = [trained.family.export(trained.model, folder, trained.info.input_shape[0])]
+        if isinstance(trained.family, Decoder):
+            lines += record_training(folder, trained.family.tokenizer, trained.info)
+    return destination, lines
 
 
 @contextmanager
@@ -50,43 +59,59 @@ def new_folder(destination: Path) -> Iterator[Path]:
         ) from error
 
 
-def write_encoder(trained: TrainedModel, kept: str, folder: Path) -> str:
-    published = hub.encoder_preset(kept)
-    assert published
-    preset = replace(published, max_length=trained.info.input_shape[0])
-    write_files(folder, preset.files())
-    encoder_weights.save_published(trained.model, preset, folder)
-    return (
-        f"{preset.config['model_type']}, {preset.pooling} pooling, texts of up to "
-        f"{preset.max_length} tokens, vectors of {trained.outputs.shape[-1]} numbers"
-    )
+def record_training(folder: Path, tokenizer: PublishedTokenizer, info: DataInfo) -> list[str]:
+    """Make the published files in `folder` prompt and stop as training taught the model.
+
+    Return lines that say so.
+    """
+    if info.kind != ChatCodec.kind:
+        _write_stops(folder, tokenizer, Stops(sorted(tokenizer.stop_ids), None))
+        return []
+    codec = ChatCodec(info, tokenizer)
+    stops, keys = codec.stops, info.preprocessing
+    _write_templates(folder, tokenizer, {n: keys[k] for n, k in TEMPLATE_KEYS.items() if k in keys})
+    _write_stops(folder, tokenizer, stops)
+    if stops.text:
+        return [
+            f"with the run's chat template. Replies end in the text {stops.text!r}, which is in "
+            "stop_strings: pass the tokenizer to generate(), or that text to a server as `stop`"
+        ]
+    end = tokenizer.decode(stops.ids[:1])
+    # Some servers know only the tokenizer's end token. A template that writes it needs the old one.
+    if stops.ids[0] not in tokenizer.stop_ids and "eos_token" not in codec.template.source:
+        for name in (OPTIONS, *([SPECIAL_TOKENS] if SPECIAL_TOKENS in tokenizer.files else [])):
+            _update(folder / name, eos_token=end)
+    return [f"with the run's chat template. Replies end in the token {end}"]
 
 
-def write_language_model(trained: TrainedModel, kept: str, folder: Path) -> str:
-    assert trained.decoder
-    # `transformers` loads the type that the config names, which would round the training away.
-    config = hub.published_config(kept) | {"dtype": "float32", "torch_dtype": "float32"}
-    write_files(folder, tokenizer_files(kept, trained.info) | {"config.json": _as_json(config)})
-    causal_weights.save_published(trained.model, trained.decoder, folder)
-    template = PublishedTokenizer(str(folder)).chat_template
-    return (
-        f"{config['model_type']}, {trained.model.count_params():,} weights in float32, with its "
-        f"tokenizer{' and chat template' if template else ''}"
-    )
+def _write_templates(folder: Path, tokenizer: PublishedTokenizer, used: dict[str, str]) -> None:
+    if used.items() <= tokenizer.chat_templates.items():
+        return
+    # The model's other templates would be preferred for some chats, and it has not learned them.
+    shutil.rmtree(folder / NAMED_TEMPLATES, ignore_errors=True)
+    paths = {
+        name: TEMPLATE if name == DEFAULT else f"{NAMED_TEMPLATES}/{name}.jinja" for name in used
+    }
+    write_files(folder, {paths[name]: source.encode() for name, source in used.items()})
+    # Older tools read templates only from here.
+    listed = [{"name": name, "template": source} for name, source in used.items()]
+    _update(folder / OPTIONS, chat_template=listed if len(used) > 1 else used[DEFAULT])
 
 
-def tokenizer_files(kept: str, info: DataInfo) -> dict[str, bytes]:
-    """The published files but `config.json`, with the chat template that the run used."""
-    tokenizer = PublishedTokenizer(kept)
-    files = {name: content for name, content in tokenizer.files.items() if name != "config.json"}
-    template = info.preprocessing.get("chat_template") or tokenizer.chat_template
-    if template != tokenizer.chat_template:
-        # Older tools read the template only from here.
-        options = json.loads(files.get("tokenizer_config.json", "{}"))
-        files["tokenizer_config.json"] = _as_json(options | {"chat_template": template})
-        files[TEMPLATE] = str(template).encode()
-    return files
+def _write_stops(folder: Path, tokenizer: PublishedTokenizer, stops: Stops) -> None:
+    """`generate` reads generation_config.json or, if there is none, config.json."""
+    published = json.loads(tokenizer.files.get(GENERATION) or tokenizer.files[CONFIG])
+    known = published.get("eos_token_id")
+    known = [known] if isinstance(known, int) else known or []
+    if set(stops.ids) <= set(known) and not stops.text and (folder / GENERATION).exists():
+        return
+    ids = list(dict.fromkeys(stops.ids + known))
+    marks = {key: published[key] for key in ("bos_token_id", "pad_token_id") if key in published}
+    strings = {"stop_strings": [stops.text]} if stops.text else {}
+    _update(folder / GENERATION, **marks, **strings, eos_token_id=ids or None)
+    if (folder / CONFIG).exists() and not set(ids) <= set(known):
+        _update(folder / CONFIG, eos_token_id=ids)
 
 
-def _as_json(content: dict[str, Any]) -> bytes:
-    return json.dumps(content, indent=2).encode()
+def _update(path: Path, **fields: Any) -> None:
+    path.write_bytes(as_json((json.loads(path.read_bytes()) if path.exists() else {}) | fields))

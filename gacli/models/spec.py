@@ -39,6 +39,8 @@ class Problem:
     """Whether the model predicts each next token, and so must not see the tokens ahead."""
     base_is_frozen: bool = False
     """Whether only adapters will train, and none of the weights that the model is built with."""
+    added_ids: tuple[int, ...] = ()
+    """The tokenizer's added tokens that the chats use. Pretraining may never have seen them."""
     vector_size: int | None = None
     """Set when the model embeds each input. A new head gives a vector of this size."""
     class_weights: tuple[float, ...] | None = None

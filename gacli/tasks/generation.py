@@ -1,7 +1,7 @@
-"""Continuing a prompt with a language model."""
+"""Continuing a prompt, or replying to a chat, with a language model."""
 
-import os
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,39 @@ from gacli.data.chat import ChatCodec
 from gacli.data.text import TextCodec
 from gacli.data.text.files import TextFormat, read_new_texts
 from gacli.errors import UserError
-from gacli.models.causal.cache import CachedPredictor
-from gacli.models.tokenizer import PublishedTokenizer
+from gacli.models.pretrained.decoder import CachedPredictor, Decoder
+from gacli.models.pretrained.tokenizer import PublishedTokenizer
+from gacli.records import names_files
 from gacli.runs.predictions import Record
 from gacli.tasks.base import TrainedModel
 from gacli.tasks.head import find_head
-from gacli.tasks.sampling import Sampler
 
 Complete = Callable[[list[int], Collection[int]], Iterator[int]]
 """From a prompt's tokens, and those that end a text, to the new tokens as they are drawn."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Sampler:
+    """Applies the temperature, then top-k, then top-p, as `transformers` does."""
+
+    temperature: float = 0
+    top_k: int | None = None
+    top_p: float = 1
+
+    def draw(self, logits: np.ndarray, random: np.random.Generator) -> int:
+        # The largest of logits plus Gumbel noise is a draw from their softmax.
+        noisy = logits + self.temperature * random.gumbel(size=len(logits))
+        if not self.temperature or (self.top_k is None and self.top_p == 1):
+            return int(np.argmax(noisy))
+        likeliest = np.argsort(-logits, kind="stable")[: self.top_k]
+        weights = np.exp((logits[likeliest].astype(float) - logits.max()) / self.temperature)
+        totals = np.cumsum(weights)
+        kept = likeliest[: np.searchsorted(totals, self.top_p * totals[-1]) + 1]
+        return int(kept[np.argmax(noisy[kept])])
+
+
 def continuations(trained: TrainedModel, source: str, **options: Any) -> Iterator[Record]:
-    """`source` is a prompt, or a file of them. Each continuation is an iterator of its pieces."""
+    """Continue a prompt, or each in a file. A continuation is an iterator of its pieces."""
     complete = completer(trained, **options)
     # A run on `dataset=arrays` knows its tokens only as numbers.
     codec = trained.codec if isinstance(trained.codec, TextCodec) else None
@@ -43,10 +63,10 @@ def continuations(trained: TrainedModel, source: str, **options: Any) -> Iterato
 def replies(
     trained: TrainedModel, codec: ChatCodec, source: str, **options: Any
 ) -> Iterator[Record]:
-    """The assistant's next turn in each chat, as an iterator of its pieces."""
+    """Yield the assistant's next turn in each chat, as an iterator of its pieces."""
     complete, tokenizer = completer(trained, **options), codec.tokenizer
     for prompt, tokens in codec.prompts(source):
-        pieces = as_text(tokens, complete(tokens, tokenizer.stop_ids), tokenizer)
+        pieces = as_text(tokens, complete(tokens, codec.stops.ids), tokenizer)
         yield {"prompt": prompt, "reply": codec.until_end_of_turn(pieces)}
 
 
@@ -73,7 +93,7 @@ def stop_ids(tokenizer: Tokenizer) -> Collection[int]:
 
 
 def as_text(prompt: list[int], new: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
-    """Decoded with the prompt, as some tokenizers drop a leading space."""
+    """Decode new tokens as they come. The prompt is needed, as some drop a leading space."""
     tokens, text = list(prompt), tokenizer.decode(prompt)
     shown = len(text)
     for token in new:
@@ -87,9 +107,9 @@ def as_text(prompt: list[int], new: Iterable[int], tokenizer: Tokenizer) -> Iter
 
 
 def predictor(trained: TrainedModel) -> Callable[[list[int]], np.ndarray]:
-    """The logits of the next token, from as many of the last tokens as the model can read."""
-    if trained.decoder:
-        cached = CachedPredictor(trained.decoder, trained.model)
+    """Return a function that gives the next token's logits, from as many tokens as fit."""
+    if isinstance(trained.family, Decoder):
+        cached = CachedPredictor(trained.family, trained.model)
         return lambda tokens: cached(tokens)[: trained.info.vocabulary_size]
     head, info = find_head(trained.outputs, trained.problem), trained.info
     if head is None or len(trained.outputs.shape) != 2:
@@ -110,12 +130,11 @@ def predictor(trained: TrainedModel) -> Callable[[list[int]], np.ndarray]:
 
 
 def prompts(source: str, info: DataInfo) -> list[str]:
-    # Unlike `Path.is_file`, this takes a prompt that is too long for a file's name.
-    if not os.path.isfile(source):  # noqa: PTH113
+    if not names_files(source):
         return [source]
     keys = {key: value for key, value in info.preprocessing.items() if key != "encoding"}
     file = read_new_texts(Path(source), TextFormat.from_keys(keys, None), None)
-    return [entry.text for entry in file.entries]
+    return file.texts
 
 
 def ids(prompt: str, trained: TrainedModel) -> list[int]:

@@ -34,7 +34,8 @@ class LanguageModel(Task):
         return self.target_codec(self.config.name, self.config.train_on)
 
     def problem(self, info: DataInfo) -> Problem:
-        return replace(super().problem(info), classes=max(info.classes or 0, 2), causal=True)
+        classes, added = max(info.classes or 0, 2), tuple(info.preprocessing.get("added_ids", ()))
+        return replace(super().problem(info), classes=classes, causal=True, added_ids=added)
 
     def objective(self, outputs: OutputSpec, problem: Problem) -> Objective:
         head = classifier_head(outputs, problem)

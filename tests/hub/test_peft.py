@@ -127,7 +127,7 @@ def test_an_exported_adapter_on_a_bfloat16_base_gives_the_merged_logits(gacli):
     assert (len(parts.lora.adapters), parts.lora.dropout) == (3, 0.1)
     assert "bfloat16" in {weight.dtype for weight in parts.model.weights}
     np.testing.assert_allclose(logits_of(parts.model), merged, atol=2e-5)
-    with parts.lora.setting(is_on=False):
+    with parts.lora.as_reference():
         assert np.abs(logits_of(parts.model) - merged).max() > 0.01
 
     assert gacli("train", *keys, "lora.path=run/peft", "max_steps=1", "run_dir=next").code == 0
@@ -160,6 +160,25 @@ def test_rank_stabilised_scaling_and_a_bfloat16_file(start_from):
     assert adapter.alpha / adapter.rank == pytest.approx(6 / 3**0.5)
     stored = halved["base_model.model.model.layers.1.self_attn.v_proj.lora_A.weight"]
     np.testing.assert_array_equal(adapter.a, stored.astype("float32").T)
+
+
+def test_a_copy_of_the_base_beside_an_adapter_on_the_head_must_be_unchanged(start_from):
+    base = tiny_models.weights(tiny_models.CONFIGS["qwen2"])
+    matrices = {"lora_A": np.ones((2, 24), "float32"), "lora_B": np.ones((272, 2), "float32")}
+    tensors = {f"lm_head.{name}.weight": values for name, values in matrices.items()}
+    tensors["model.embed_tokens.weight"] = base["model.embed_tokens.weight"].astype("bfloat16")
+
+    def start(head, family="qwen2"):
+        named = tensors | {"lm_head.base_layer.weight": head}
+        prefixed = {f"base_model.model.{name}": values for name, values in named.items()}
+        safetensors.save_file(prefixed, f"adapter/{WEIGHTS}")
+        return start_from(family=family)
+
+    np.testing.assert_array_equal(start(base["lm_head.weight"]).adapters["lm_head"].b, 1)
+    with pytest.raises(UserError, match=r"holds another lm_head\.weight than the model"):
+        start(base["lm_head.weight"] + 0.01)
+    with pytest.raises(UserError, match="adapts lm_head alone, which this model ties"):
+        start(base["lm_head.weight"], "llama")
 
 
 @pytest.mark.parametrize(

@@ -88,21 +88,21 @@ def reply_log_probabilities(model, tokenizer, chats):
     return [scores[i, starts[i] - 1 : len(row) - 1] for i, row in enumerate(rows)]
 
 
-def loss_of(model, tokenizer, task, records):
+def loss_of(model, start, tokenizer, task, records):
     import torch
 
     if task == "sft":
         chats = [record["messages"] for record in records]
         return -torch.cat(reply_log_probabilities(model, tokenizer, chats)).mean()
 
-    def margins():
+    def margins(model):
         chats = [one["prompt"] + one[key] for one in records for key in ("chosen", "rejected")]
         sums = torch.stack([one.sum() for one in reply_log_probabilities(model, tokenizer, chats)])
         return sums[0::2] - sums[1::2]
 
-    with torch.no_grad(), model.disable_adapter():
-        reference = margins()
-    return -torch.nn.functional.logsigmoid(BETA * (margins() - reference)).mean()
+    with torch.no_grad():
+        reference = margins(start)
+    return -torch.nn.functional.logsigmoid(BETA * (margins(model) - reference)).mean()
 
 
 def train(source, folder, learning_rate=LEARNING_RATE):
@@ -113,6 +113,7 @@ def train(source, folder, learning_rate=LEARNING_RATE):
 
     write_start(source, folder)
     tokenizer, arrays = AutoTokenizer.from_pretrained(source), {}
+    reference = peft.PeftModel.from_pretrained(load_base(source), folder).eval()
     for task in ("sft", "dpo"):
         model = peft.PeftModel.from_pretrained(load_base(source), folder, is_trainable=True).eval()
         optimizer = torch.optim.SGD(model.parameters(), learning_rate)
@@ -121,7 +122,7 @@ def train(source, folder, learning_rate=LEARNING_RATE):
         starts, losses = range(0, len(records), BATCH), []
         for step in range(STEPS):
             start = starts[step % len(starts)]
-            loss = loss_of(model, tokenizer, task, records[start : start + BATCH])
+            loss = loss_of(model, reference, tokenizer, task, records[start : start + BATCH])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -139,6 +140,26 @@ def logits(source, adapter, file):
     model = peft.PeftModel.from_pretrained(load_base(source), adapter).eval()
     with torch.no_grad():
         np.save(file, model(torch.tensor(tiny_models.TOKENS).long()).logits.numpy())
+
+
+def replies(source, folder, prompt):
+    """Write what an export replies, given nothing but its own files. `source` is PEFT's base."""
+    import peft
+    from transformers import AutoTokenizer, GenerationConfig
+
+    model = (
+        peft.PeftModel.from_pretrained(load_base(source), folder) if source else load_base(folder)
+    )
+    tokenizer, settings = (
+        AutoTokenizer.from_pretrained(folder),
+        GenerationConfig.from_pretrained(folder),
+    )
+    inputs = tokenizer.apply_chat_template(
+        _turn("user", prompt), add_generation_prompt=True, return_tensors="pt"
+    )
+    settings.max_new_tokens = 30
+    ids = model.generate(**inputs, generation_config=settings, tokenizer=tokenizer)[0]
+    Path(folder, "reply.txt").write_text(tokenizer.decode(ids))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import tracemalloc
 from collections import Counter
+from functools import partial
 
 import keras
 import numpy as np
@@ -19,6 +20,7 @@ from gacli.errors import UserError
 from gacli.models import transformer
 from gacli.models.lora import add_adapters
 from gacli.models.spec import Problem
+from gacli.tasks.logits.projection import Projection
 from tests.harness import mlp, seeded
 
 
@@ -74,6 +76,60 @@ def test_the_reference_is_the_kept_start_or_else_the_base_model():
         np.testing.assert_array_equal(model(x, training=True), start)
     assert np.abs(model(x) - start).max() > 0.1 < np.abs(base - start).max()
     assert list(map(id, model.trainable_weights)) == list(map(id, trained))
+
+
+def token_model(kind):
+    """Token 1 has all but the rows of token 2, as if pretraining had seen neither."""
+    keras.utils.set_random_seed(0)
+    options = {
+        "tie_weights": kind != "reversible",
+        "logit_soft_cap": 0.5 if kind == "capped" else None,
+    }
+    table = (
+        layers.Embedding(9, 4) if kind == "dense" else layers.ReversibleEmbedding(9, 4, **options)
+    )
+    hidden = layers.Dense(4, "tanh", name="hidden")(
+        table(tokens := keras.Input((5,), dtype="int32"))
+    )
+    head = layers.Dense(9, use_bias=False) if kind == "dense" else partial(table, reverse=True)
+    model = keras.Model(tokens, head(hidden))
+    tables = [weight for weight in model.weights if 9 in weight.shape]
+    for weight in tables:
+        values = np.random.default_rng(0).normal(size=(9, 4))
+        values[1] = values[2] + 0.01
+        weight.assign(values if weight.shape[0] == 9 else values.T)
+    return model, tables
+
+
+@pytest.mark.parametrize("kind", ["tied", "capped", "reversible", "dense"])
+def test_untrained_tokens_get_rows_that_train_as_those_of_the_whole_table(kind, tmp_path):
+    (model, _), (plain, tables) = token_model(kind), token_model(kind)
+    config = LoraConfig(rank=2, targets=["hidden"])
+    lora = add_adapters(model, config, seed=0, trains_head=False, added_ids=[1, 5])
+    adapters, x = list(lora.token_adapters.values()), np.int32([[1, 2, 5, 1, 0]])
+    assert [one.ids.tolist() for one in adapters] == [[1]] * len(tables)
+    for adapter, table in zip(adapters, tables, strict=True):
+        adapter.rows.assign([[1, -2, 0.5, 3]])
+        values = table.numpy()
+        (values if values.shape[0] == 9 else values.T)[1] = [1, -2, 0.5, 3]
+        table.assign(values)
+
+    with tf.GradientTape(persistent=True) as tape:
+        logits, expected = model(x), plain(x)
+        losses = [tf.reduce_sum(tf.sin(one)) for one in (logits, expected)]
+    np.testing.assert_allclose(logits, expected, atol=1e-5)
+    for adapter, table in zip(adapters, tables, strict=True):
+        whole = tf.convert_to_tensor(tape.gradient(losses[1], table)).numpy()
+        row = whole[1] if whole.shape[0] == 9 else whole[:, 1]
+        np.testing.assert_allclose(tape.gradient(losses[0], adapter.rows)[0], row, atol=1e-5)
+    model.save(tmp_path / "merged.keras")
+    merged = keras.saving.load_model(tmp_path / "merged.keras")
+    np.testing.assert_equal(merged.get_weights(), plain.get_weights())
+    if kind != "capped":
+        # The loss must still find the head's products, to take the logits in chunks.
+        found = []
+        tf.function(lambda: found.append(Projection.behind(model(x))), autograph=False)()
+        assert found[0] is not None
 
 
 def test_a_starts_as_in_peft_and_b_at_zero():

@@ -7,8 +7,7 @@ import pytest
 
 from gacli.data.text.codec import ByteTokenizer
 from gacli.runs.predictions import write
-from gacli.tasks.generation import as_text
-from gacli.tasks.sampling import Sampler
+from gacli.tasks.generation import Sampler, as_text
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.25, 0.2])
 

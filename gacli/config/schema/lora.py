@@ -25,6 +25,8 @@ class LoraConfig(Section):
     """Patterns for the layers to adapt, such as `q_proj`; by default all but the head."""
     path: Recipe[Path | None] = None
     """The folder of a PEFT adapter to start from. It sets the rank, alpha and targets."""
+    train_tokens: Recipe[bool] = True
+    """Also train the rows of a chat's special tokens, where pretraining left them untrained."""
 
     @property
     def is_on(self) -> bool:

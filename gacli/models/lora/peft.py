@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
@@ -16,16 +17,22 @@ from gacli.config.extras import missing_extra
 from gacli.config.schema.lora import PEFT_CONFIG, PEFT_WEIGHTS, LoraConfig
 from gacli.config.schema.section import Positive, Rate
 from gacli.errors import UserError
+from gacli.models.lora.adapter import Factoring, Linear, TokenTable
+from gacli.models.pretrained import Family
+from gacli.models.pretrained.family import NativeFamily
 
 PREFIX = "base_model.model."
 # Each of these makes an adapter compute something else than a sum with (xA)B.
 _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens"),
-    *("layer_replication", "target_parameters", "trainable_token_indices", "modules_to_save"),
+    *("layer_replication", "target_parameters", "modules_to_save"),
     *("arrow_config", "kasa_config", "monteclora_config"),
 )
 # Other ways to start an adapter, such as PiSSA, also change the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_OWN_MODEL = "Use the model that the adapter was trained on"
+
+Tensors = dict[str, np.ndarray]
 
 
 class Matrices(NamedTuple):
@@ -36,6 +43,12 @@ class Matrices(NamedTuple):
     alpha: float
 
 
+class TokenRows(NamedTuple):
+    ids: Sequence[int]
+    rows: np.ndarray
+    """Tokens × width. They take the place of the base model's."""
+
+
 class _Settings(BaseModel, extra="allow", allow_inf_nan=False):
     peft_type: str
     lora_alpha: Positive = 8
@@ -44,6 +57,7 @@ class _Settings(BaseModel, extra="allow", allow_inf_nan=False):
     use_rslora: bool = False
     bias: str = "none"
     init_lora_weights: bool | str = True
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
 
     def unsupported(self) -> list[str]:
         fields = self.model_dump()
@@ -58,40 +72,95 @@ class _Settings(BaseModel, extra="allow", allow_inf_nan=False):
                 return alpha
         return self.lora_alpha
 
+    def ids_of(self, module: str) -> list[int]:
+        if not isinstance(listed := self.trainable_token_indices or [], dict):
+            return listed
+        return next((ids for ending, ids in listed.items() if module.endswith(ending)), [])
+
 
 def read_adapter(
-    config: LoraConfig, shapes: Mapping[str, tuple[int, int]]
-) -> tuple[dict[str, Matrices], float]:
-    """The matrices for the layers that have these kernel `shapes`, and the dropout rate."""
+    config: LoraConfig,
+    model: keras.Model,
+    layers: Mapping[str, Linear],
+    tables: Mapping[str, TokenTable],
+    family: Family | None,
+) -> tuple[dict[str, Matrices], dict[str, TokenRows], float]:
+    """Read `lora.path`. Return what it has for these layers and tables, and its dropout rate."""
     assert config.path
     config.check_files()
     settings, tensors = _read_files(config.path)
-    found = {}
-    for module, (rows, columns) in shapes.items():
-        keys = _keys(module)
-        if not all(key in tensors for key in keys):
-            continue
-        a, b = (tensors.pop(key).T for key in keys)
-        rank, alpha = len(b), settings.alpha_of(module)
-        if not rank or (a.shape, b.shape) != ((rows, rank), (rank, columns)):
-            raise _refusal(
-                config.path,
-                f"{module} maps {rows} numbers to {columns}, but its adapter has matrices of "
-                f"{a.shape} and {b.shape}. Use the model that the adapter was trained on",
-            )
-        for key, own in (("rank", rank), ("alpha", alpha)):
-            if (given := getattr(config, key)) not in (None, own):
-                cause = f"its {key} is {own:g}, and lora.{key} is {given:g}. Leave that key out"
-                raise _refusal(config.path, cause)
-        found[module] = Matrices(a, b, alpha * math.sqrt(rank) if settings.use_rslora else alpha)
+    published = family.modules(model) if isinstance(family, NativeFamily) else {}
+    modules = {id(layer): module for module, layer in published.items()}
+    found, rows = {}, {}
+    for name, layer in layers.items():
+        module = modules.get(id(layer), name)
+        if all(key in tensors for key in _keys(module)):
+            found[name] = _take_matrices(config, settings, tensors, module, layer)
+    for name, table in tables.items():
+        module = modules.get(id(table.layer), name)
+        if _rows_key(module) in tensors:
+            rows[name] = _take_rows(config.path, settings, tensors, module, table)
+    if isinstance(family, NativeFamily):
+        _drop_unchanged(config.path, tensors, family, model)
     if tensors or not found:
         cause = f"its tensor {min(tensors)} is for no linear layer" if tensors else "it is empty"
+        is_tied = any(table.embeds and table.scores for table in tables.values())
+        if is_tied and any(".lm_head." in key for key in tensors):
+            cause = "it adapts lm_head alone, which this model ties to its embedding"
         remedy = "Use an adapter of this model's linear layers, or merge this one in PEFT"
         raise _refusal(config.path, f"{cause}. {remedy}")
-    return found, settings.lora_dropout if config.dropout is None else config.dropout
+    return found, rows, settings.lora_dropout if config.dropout is None else config.dropout
 
 
-def _read_files(folder: Path) -> tuple[_Settings, dict[str, np.ndarray]]:
+def _take_matrices(
+    config: LoraConfig, settings: _Settings, tensors: Tensors, module: str, layer: Linear
+) -> Matrices:
+    assert config.path
+    a, b = (tensors.pop(key).astype(np.float32).T for key in _keys(module))
+    rank, alpha = len(b), settings.alpha_of(module)
+    rows, columns = Factoring.of(layer).matrix_shape
+    if not rank or (a.shape, b.shape) != ((rows, rank), (rank, columns)):
+        raise _refusal(
+            config.path,
+            f"{module} maps {rows} numbers to {columns}, but its adapter has matrices of "
+            f"{a.shape} and {b.shape}. {_OWN_MODEL}",
+        )
+    for key, own in (("rank", rank), ("alpha", alpha)):
+        if (given := getattr(config, key)) not in (None, own):
+            cause = f"its {key} is {own:g}, and lora.{key} is {given:g}. Leave that key out"
+            raise _refusal(config.path, cause)
+    return Matrices(a, b, alpha * math.sqrt(rank) if settings.use_rslora else alpha)
+
+
+def _take_rows(
+    folder: Path, settings: _Settings, tensors: Tensors, module: str, table: TokenTable
+) -> TokenRows:
+    rows, ids = tensors.pop(_rows_key(module)).astype(np.float32), settings.ids_of(module)
+    size, width = table.weight.shape[:: 1 if table.embeds else -1]
+    if rows.shape != (len(ids), width) or not all(0 <= id < size for id in ids):
+        cause = f"its trainable tokens do not fit the {size:,} rows of {width} in {module}"
+        raise _refusal(folder, f"{cause}. {_OWN_MODEL}")
+    return TokenRows(ids, rows)
+
+
+def _drop_unchanged(
+    folder: Path, tensors: Tensors, family: NativeFamily, model: keras.Model
+) -> None:
+    """Beside an adapter on the head, PEFT saves the head itself, and it may save the embedding."""
+    base = {tensor.name: tensor for tensor in family.tensors(model)}
+    for key in list(tensors):
+        name = key.removeprefix(PREFIX).replace(".token_adapter.", ".").replace(".base_layer.", ".")
+        if name in base:
+            stored = tensors.pop(key)
+            if not np.array_equal(stored, base[name].read().astype(stored.dtype)):
+                raise _refusal(
+                    folder,
+                    f"it holds another {name} than the model. {_OWN_MODEL}, or merge it in PEFT "
+                    "and name the result in model.preset",
+                )
+
+
+def _read_files(folder: Path) -> tuple[_Settings, Tensors]:
     library = _safetensors("lora.path")
     try:
         settings = _Settings.model_validate(json.loads((folder / PEFT_CONFIG).read_bytes()))
@@ -111,18 +180,22 @@ def _read_files(folder: Path) -> tuple[_Settings, dict[str, np.ndarray]]:
         tensors = library.load_file(folder / PEFT_WEIGHTS)
     except Exception as error:  # safetensors has an error class of its own
         raise _refusal(folder, f"{PEFT_WEIGHTS} is damaged ({error}). Copy it again") from error
-    return settings, {key: values.astype(np.float32) for key, values in tensors.items()}
+    return settings, tensors
 
 
 def write_adapter(
     folder: Path,
     adapters: Mapping[str, Matrices],
+    tokens: Mapping[str, TokenRows],
     *,
     dropout: float,
     targets: Sequence[str],
     base_model: str,
+    revision: str | None,
     fan_in_fan_out: bool,
 ) -> None:
+    """Write an adapter folder. `adapters` and `tokens` go by their modules' names."""
+
     def with_exceptions(values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         usual = Counter(values.values()).most_common(1)[0][0]
         return usual, {module: value for module, value in values.items() if value != usual}
@@ -136,6 +209,7 @@ def write_adapter(
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_model,
+        "revision": revision,
         "target_modules": list(targets),
         "r": rank,
         "rank_pattern": ranks,
@@ -146,7 +220,9 @@ def write_adapter(
         "fan_in_fan_out": fan_in_fan_out,
         "inference_mode": True,
     }
-    tensors = {
+    if tokens:  # Older versions of PEFT do not know the field.
+        settings["trainable_token_indices"] = {name: list(one.ids) for name, one in tokens.items()}
+    tensors = {_rows_key(module): one.rows for module, one in tokens.items()} | {
         key: np.ascontiguousarray(matrix.T)
         for module, one in adapters.items()
         for key, matrix in zip(_keys(module), (one.a, one.b), strict=True)
@@ -159,6 +235,10 @@ def write_adapter(
 
 def _keys(module: str) -> tuple[str, str]:
     return f"{PREFIX}{module}.lora_A.weight", f"{PREFIX}{module}.lora_B.weight"
+
+
+def _rows_key(module: str) -> str:
+    return f"{PREFIX}{module}.token_adapter.trainable_tokens_delta"
 
 
 def _safetensors(feature: str) -> ModuleType:

@@ -1,16 +1,21 @@
-"""`lora.targets`: which linear layers get an adapter."""
+"""What LoRA trains: the linear layers of `lora.targets`, and tokens that no adapter can reach."""
 
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
 import keras
+import numpy as np
 
 from gacli.compat.layers import children, sublayers
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
-from gacli.models.lora.adapter import Linear, is_linear
+from gacli.models.lora.adapter import Linear, TokenTable, is_linear
+from gacli.structure import declared_structure
 
 NAMES_SHOWN = 12
+# A row is untrained if its nearest neighbour is this much nearer than the median row. For
+# <|im_end|> that ratio is 0.016 in SmolLM2-135M, and 0.15 once the model is tuned for chats.
+UNTRAINED_RATIO = 0.06
 # What Keras, keras-hub and gacli's own models call the modules that PEFT's users name.
 KERAS_NAMES = {
     "q_proj": ("query",),
@@ -24,7 +29,7 @@ KERAS_NAMES = {
 
 
 def linear_layers(model: keras.Model) -> dict[str, Linear]:
-    """By name, with the names of the enclosing layers in front, as in `block1_attention.query`."""
+    """Return them by name, after those of enclosing layers, as in `block1_attention.query`."""
     found: dict[int, tuple[str, Linear]] = {}
 
     def visit(parent: keras.Layer, prefix: str) -> None:
@@ -40,13 +45,15 @@ def linear_layers(model: keras.Model) -> dict[str, Linear]:
 
 
 def find_head(model: keras.Model) -> Linear | None:
-    """The last layer with weights, if it is linear."""
+    """Return the declared head or else the last layer with weights, if that is linear."""
+    if (structure := declared_structure(model)) and structure.head:
+        return structure.head if is_linear(structure.head) else None
     weighted = [layer for layer in sublayers(model) if layer.weights]
     return weighted[-1] if weighted and is_linear(weighted[-1]) else None
 
 
 def choose(layers: dict[str, Linear], patterns: Sequence[str], head: Linear | None) -> list[str]:
-    """The names of the layers to adapt, in the model's order."""
+    """Return the names of the layers to adapt, in the model's order."""
     body = [name for name, layer in layers.items() if layer is not head]
     if not layers or not (patterns or body):
         raise UserError(
@@ -76,3 +83,41 @@ def matching(names: Collection[str], pattern: str) -> list[str]:
     return matches or [
         name for name in names if any(fnmatchcase(f".{name}", f"*[._]{one}") for one in others)
     ]
+
+
+def token_tables(model: keras.Model, head: Linear | None) -> dict[str, TokenTable]:
+    """Return a language model's token embedding and its head, by name. A tied pair is one table."""
+    stock = (keras.layers.Embedding.call, keras.layers.ReversibleEmbedding.call)
+    embeddings = [
+        layer
+        for layer in sublayers(model)
+        if type(layer).call in stock and not (layer.quantization_mode or layer.lora_enabled)
+    ]
+    if not embeddings:
+        return {}
+    # Any other table is one of positions.
+    layer = max(embeddings, key=lambda one: (hasattr(one, "tie_weights"), one.input_dim))
+    is_tied = getattr(layer, "tie_weights", False)
+    tables = {layer.name: TokenTable(layer, layer.embeddings, embeds=True, scores=is_tied)}
+    if hasattr(layer, "tie_weights") and not is_tied:
+        tables[f"{layer.name}.reverse"] = TokenTable(layer, layer.reverse_embeddings, False, True)
+    elif isinstance(head, keras.layers.Dense) and head.units == layer.input_dim:
+        tables[head.name] = TokenTable(head, head.kernel, embeds=False, scores=True)
+    return tables
+
+
+def untrained_tokens(rows: np.ndarray, ids: Sequence[int]) -> list[int]:
+    """Return those of `ids` whose rows are all but equal to another token's.
+
+    Pretraining moves the rows of all the tokens that it never sees alike. No hidden state can then
+    score one of them above the rest, so a model with a frozen head could not learn to write it.
+    """
+    rows = rows.astype(np.float32, copy=False)
+    squares, found = np.einsum("ij,ij->i", rows, rows), []
+    for start in range(0, len(ids), 64):
+        some = list(ids[start : start + 64])
+        distances = np.maximum(squares[some, None] + squares - 2 * rows[some] @ rows.T, 0)
+        usual = np.median(distances, axis=1)
+        distances[range(len(some)), some] = np.inf
+        found += np.compress(distances.min(axis=1) <= UNTRAINED_RATIO**2 * usual, some).tolist()
+    return found
