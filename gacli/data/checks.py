@@ -111,7 +111,7 @@ def require_numbers(values: np.ndarray, name: str) -> None:
     if values.dtype.kind not in "biuf":
         raise UserError(
             f"{name} holds {values.dtype} values, not real numbers. Number the classes or tokens "
-            "from 0, or use dataset=csv or dataset=text, which do that."
+            "from 0, or use dataset=table or dataset=text, which do that."
         )
     if values.ndim == 0 or values.size == 0:
         raise UserError(f"{name} has shape {values.shape}. It needs a row of values per example.")
