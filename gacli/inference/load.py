@@ -9,13 +9,12 @@ import tensorflow as tf
 
 from gacli.assembly.build import allow_imports, load_data, outputs_of, sample
 from gacli.config.schema import Config
-from gacli.config.schema.models import HubConfig
 from gacli.config.schema.section import Target
 from gacli.config.schema.strategy import StrategyConfig
 from gacli.data.base import DataInfo
 from gacli.data.codec import codec_for
 from gacli.errors import UserError
-from gacli.models import file, hub
+from gacli.models import file
 from gacli.models.build import build_model
 from gacli.models.outputs import probe
 from gacli.models.pretrained import Family, open_family
@@ -46,7 +45,6 @@ def open_trained(
     # A preset's tokenizer may need the network, so it is loaded only to read new texts.
     reads_texts = reads_files and info.vocabulary_size
     tokenizer = family.tokenizer if family and reads_texts else None
-    source = with_kept_preset(config, folder).model
     return TrainedModel(
         codec=codec_for(info, tokenizer),
         problem=problem,
@@ -55,7 +53,6 @@ def open_trained(
         outputs=outputs_of(model, config.model, problem, example),
         micro_batch_size=folder.read_result().get("micro_batch_size") or 1,
         family=family,
-        decoder=hub.causal_settings(source, problem) if isinstance(source, HubConfig) else None,
     )
 
 
@@ -69,14 +66,6 @@ def load_saved(config: Config, path: Path) -> keras.Model:
     info = DataInfo.from_json(folder.data_info.read_text("utf-8"))
     problem = make_task(config.task).problem(info)
     return load_model(config, path, problem, example_inputs(config, info, family), family)
-
-
-def with_kept_preset(config: Config, folder: RunFolder) -> Config:
-    """Take the tokenizer from the run's own copy, since the published one may change or go."""
-    if not (isinstance(config.model, HubConfig) and (folder.preset / "tokenizer.json").is_file()):
-        return config
-    model = config.model.model_copy(update={"preset": str(folder.preset)})
-    return config.model_copy(update={"model": model})
 
 
 def example_inputs(config: Config, info: DataInfo, family: Family | None) -> Any:

@@ -20,7 +20,7 @@ from gacli.errors import UserError
 from gacli.messages import did_you_mean
 from gacli.models import application, mixed
 from gacli.models.instantiate import describe, instantiate
-from gacli.models.pretrained import Family, open_family
+from gacli.models.pretrained import Family
 from gacli.models.spec import Problem
 
 # gacli's step takes the place of these, so a model's own version would never run.
@@ -39,11 +39,6 @@ NAMES_SHOWN = 12
 _PLAIN_LOSSES = re.compile(
     r"(sparse_?)?(categorical|binary)_?crossentropy|mean_?squared_?error|mse", re.IGNORECASE
 )
-
-
-def own_tokenizer(config: ModelConfig) -> Any:
-    family = open_family(config)
-    return family.tokenizer if family else None
 
 
 def trained_image_size(config: ModelConfig, family: Family | None) -> tuple[int, int] | None:

@@ -16,7 +16,6 @@ from gacli.data.codec import Codec, Notify
 from gacli.data.named_targets import short_name
 from gacli.data.splits import target_chunks
 from gacli.data.targets import TargetCodec
-from gacli.models.causal.settings import Settings
 from gacli.models.each_input import EachInput
 from gacli.models.lora import Lora
 from gacli.models.outputs import OutputSpec
@@ -64,8 +63,6 @@ class TrainedModel:
     """Examples that the device is known to hold at once."""
     family: Family | None = None
     """The preset of `model=hub`, read from the run's own copy."""
-    decoder: Settings | None = None
-    """Of a Hugging Face language model that gacli built, and can run with a key-value cache."""
 
     @property
     def info(self) -> DataInfo:

@@ -154,7 +154,7 @@ def test_the_tokenizer_offers_its_template_special_tokens_and_offsets(tmp_path):
     edit(folder / "tokenizer_config.json", chat_template=named, unk_token={"content": "in"})
     (folder / "generation_config.json").write_text('{"eos_token_id": [0, 2]}')
     tokenizer = own_tokenizer(hub_config(folder))
-    assert tokenizer.chat_template == "b"
+    assert tokenizer.chat_templates == {"tool_use": "a", "default": "b"}
     assert tokenizer.special_tokens["eos_token"] == "<|im_end|>"
     assert tokenizer.special_tokens["unk_token"] == "in"
     assert (tokenizer.start_id, tokenizer.end_id, tokenizer.pad_id) == (None, 2, 0)
@@ -238,7 +238,7 @@ def test_a_run_keeps_its_tokenizer_and_settings(gacli, lines):
     assert "tokenizer and chat template" in exported.output
     folder = Path("run/hf").absolute()
     np.testing.assert_allclose(build(folder)[0](TOKENS), model(TOKENS), atol=1e-6)
-    assert own_tokenizer(hub_config(folder)).chat_template == tiny_models.TEMPLATE
+    assert own_tokenizer(hub_config(folder)).chat_templates == {"default": tiny_models.TEMPLATE}
 
 
 @pytest.mark.slow

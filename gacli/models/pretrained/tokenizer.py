@@ -52,7 +52,6 @@ class PublishedTokenizer:
         }
 
         self.chat_templates: Mapping[str, str] = self._find_templates(options)
-        self.chat_template = self.chat_templates.get("default")
         ids = {role: self._find_special(role, options) for role in ROLES}
         self.special_tokens: Mapping[str, str] = {
             f"{role}_token": tokenizer.id_to_token(id) for role, id in ids.items() if id is not None
