@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gacli.runs.config_file import read_config
 from gacli.runs.folder import RunFolder
 from gacli.runs.integrity import find_damage, report_warnings, saved_model
 from tests.launch.recipe import STEPS, X, logged_steps, mishap, result, snapshot, weights
@@ -198,12 +199,13 @@ def test_a_result_that_is_damaged_in_mid_run_is_replaced(tmp_path):
 
 @pytest.mark.parametrize("damage", [Path.unlink, drop_last_lines, edit_text("seed: 0", "seed: [")])
 def test_a_lost_config_can_be_written_again(gacli, tiny, finished, damage):
+    started_in = f"import_dir={read_config(finished / 'config.yaml').import_dir}"
     damage(finished / "config.yaml")
     message = refusals(gacli, finished)
     assert gacli("resume", finished).output == message
     assert "config.yaml" in gacli("report", finished).output
     assert message.endswith(f"gacli train OVERRIDES --cfg job > {finished}/config.yaml\n")
-    (finished / "config.yaml").write_text(gacli("train", *tiny, "--cfg", "job").output)
+    (finished / "config.yaml").write_text(gacli("train", *tiny, started_in, "--cfg", "job").output)
     assert "already finished" in gacli("resume", finished).output
 
 

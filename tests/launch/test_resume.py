@@ -115,7 +115,7 @@ def test_an_extension_says_what_it_does_to_a_falling_schedule(tiny, finished):
 def test_a_later_format_is_refused(gacli, finished, command):
     (finished / "result.json").write_text(json.dumps({"format_version": 3, "steps": {}}))
     run = gacli(command, finished)
-    assert (run.code, "format version 2" in run.output) == (2, True)
+    assert (run.code, "format version 3" in run.output) == (2, True)
 
 
 @pytest.mark.parametrize(("folder", "named"), [("absent", "not a folder"), (".", "no config.yaml")])

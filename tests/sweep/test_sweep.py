@@ -11,9 +11,9 @@ from gacli.config.compose import compose
 from gacli.launch.job import Outcome
 from gacli.runs.config_file import read_config
 from gacli.runs.events import LoggedMetrics, Progress, Started
+from gacli.runs.report import write_comparison
 from gacli.runs.sweep_folder import JobState, SweepJob
 from gacli.sweep.progress import ProgressTable
-from gacli.sweep.summary import _write_report
 from tests.sweep.conftest import interrupt_job
 
 RATES = "optimizer.learning_rate=0,1,0.01,0.1"
@@ -40,7 +40,7 @@ def test_jobs_are_ranked_and_nan_never_wins(gacli, trainer, summary):
 
 
 def test_the_report_shows_the_swept_keys(gacli, trainer, monkeypatch):
-    monkeypatch.setattr("gacli.sweep.summary._write_report", _write_report)
+    monkeypatch.setattr("gacli.runs.report.write_comparison", write_comparison)
     assert gacli("train", "-m", RATES, "run_dir=s").code == 0
     assert "optimizer.learning_rate" in Path("s/report.html").read_text()
 
