@@ -63,7 +63,7 @@ def risks_in_config(config: Config) -> Iterator[Risk]:
     """Find all in a config that could run code or reach a host. A stock config has none."""
     keys = config.model_dump(mode="json")
     for key, section in _sections_with_targets(keys):
-        built_in = {"dataset": datasets.SCHEMAS, "model": models.SCHEMAS}.get(key, ())
+        built_in = {"dataset": [*datasets.SCHEMAS], "model": [*models.SCHEMAS]}.get(key, [])
         target = str(section["_target_"])
         if target not in built_in and not re.fullmatch(_HARMLESS_TARGET, target):
             # The arguments count too, since they may be a command for a target to run.
