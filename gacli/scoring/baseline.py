@@ -41,7 +41,8 @@ def score_baseline(parts: Parts, losses: Losses, splits: Mapping[str, Split]) ->
         found = [one.task.guess(one, one.targets_in(training)) for one in outputs]
         if len(guesses := [guess for guess in found if guess]) < len(outputs):
             return None
-        metrics, is_sampled = {}, False
+        metrics: dict[str, float | None] = {}
+        is_sampled = False
         for prefix, split in splits.items():
             # Figures of a whole set depend on its size. Only held-out splits have them.
             is_whole = bool(prefix and parts.score_whole_set)

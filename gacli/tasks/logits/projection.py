@@ -145,7 +145,9 @@ class DeclaredHead:
         states, kernel, *bias = last[1]
         width = states.shape[-1]
         projection = Projection([tf.reshape(states, [-1, width]), kernel, *bias], {0: width})
-        projection.logits = lambda inputs: sum(inputs[2:], _matmul(*inputs[:2], self._is_tied))
+        projection.logits = lambda inputs: sum(
+            inputs[2:], _matmul(inputs[0], inputs[1], self._is_tied)
+        )
         return projection
 
     def _call(self, call: Callable, inputs: Any, **options: Any) -> Any:
