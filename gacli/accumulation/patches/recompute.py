@@ -28,8 +28,17 @@ class Recompute:
 
     @contextmanager
     def applied(self, state: PassState) -> Iterator[None]:
-        def whole_layer(around: Callable, call: Callable, *args: Any, **kwargs: Any) -> Any:
-            return around(lambda inputs: call(*inputs[0], **inputs[1]), (args, kwargs))
+        def whole_layer(layer: keras.Layer, around: Callable) -> Callable:
+            inner = layer.call
+
+            def run(inputs: Any) -> Any:
+                # A replay patches the layer anew, and `inner` would draw from the pass's old state.
+                return (inner if layer.call is call else layer.call)(*inputs[0], **inputs[1])
+
+            def call(*args: Any, **kwargs: Any) -> Any:
+                return around(run, (args, kwargs))
+
+            return call
 
         def around(block: Block, function: Callable, inputs: Any) -> Any:
             if tf.compat.v1.get_default_graph() is not graph:  # In a loop or a conditional.
@@ -43,8 +52,7 @@ class Recompute:
                 if block.part:
                     stack.enter_context(running_part(owner, block.part, run))
                 else:
-                    call = partial(whole_layer, run, owner.call)
-                    stack.enter_context(swapped(owner, "call", call))
+                    stack.enter_context(swapped(owner, "call", whole_layer(owner, run)))
             yield
 
     def _replay(self, state: PassState) -> Replay:
