@@ -130,7 +130,8 @@ def read_splits(
             if filecmp.cmp(own, other, shallow=False):
                 raise UserError(f"'{other}' is the training file '{own}'. {_SCORE_OTHER_DATA}")
     first = read(train)
-    return Holdout(first, validation and read(validation), test and read(test), tuple(notices))
+    second, third = (read(shards) if shards else None for shards in (validation, test))
+    return Holdout(first, second, third, tuple(notices))
 
 
 def _listed(shards: Shards) -> str:

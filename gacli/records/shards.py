@@ -176,9 +176,9 @@ def _checked(path: Path, folder: Path, files: list[Path], split: SplitName | Non
             for file in files
             if (found := _NUMBERED.match(file.name))
         }
-        for what, examples in {"formats": by_kind, "sets": by_set}.items():
+        for what, examples in {"formats": [*by_kind.values()], "sets": [*by_set.values()]}.items():
             if len(examples) > 1:
-                one, other, *_ = (file.relative_to(folder) for file in examples.values())
+                one, other, *_ = (file.relative_to(folder) for file in examples)
                 raise UserError(
                     f"'{path}' holds files of several {what}, such as '{one}' and '{other}'. "
                     f"{_USE_A_GLOB}"
