@@ -38,7 +38,7 @@ class Conversion(BaseModel, frozen=True, protected_namespaces=()):
 
 class PlainRope(BaseModel, frozen=True):
     rope_type: Literal["default"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
+        default="default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: float | None = None
     partial_rotary_factor: Literal[1] = 1

@@ -234,10 +234,11 @@ class Encoder(NativeFamily[ConfigT]):
             return super().export(model, folder, length)
         width, size = self.config.hidden_size, model.output_shape[-1]
         # `transformers` expects a pooler and the keys' biases, although no vector depends on them.
-        arrays = {name: np.zeros(width, np.float32) for name in self._key_biases()}
+        zeros = np.zeros(width, np.float32)
+        arrays: dict[str, np.ndarray] = dict.fromkeys(self._key_biases(), zeros)
         if pooler := self.body_pooler:
             arrays[f"{pooler}.weight"] = np.eye(width, dtype=np.float32)
-            arrays[f"{pooler}.bias"] = np.zeros(width, np.float32)
+            arrays[f"{pooler}.bias"] = zeros
         arrays |= {tensor.name: tensor.read() for tensor in self.tensors(model)}
         pipeline = sentence.Pipeline.of(self.preset)
         self.write(folder, pipeline.export_files(width, size, length), arrays)

@@ -67,7 +67,7 @@ def load_head(
     kernel, bias = weight.reshape(len(weight), -1)[rows].T, bias[rows]
     if problem.target_deviation:  # The layer after the head scales to the targets' units.
         kernel = kernel / problem.target_deviation
-        bias = (bias - problem.target_mean) / problem.target_deviation
+        bias = (bias - (problem.target_mean or 0)) / problem.target_deviation
     head.kernel.assign(kernel)
     head.bias.assign(bias)
     return ["The model keeps its published head, whose outputs are the data's."]

@@ -61,7 +61,7 @@ class RobertaConfig(BertConfig, frozen=True):
 class Roberta(Bert[RobertaConfig]):
     """RoBERTa numbers the positions from after the padding's id."""
 
-    config_class = RobertaConfig
+    config_class: type = RobertaConfig
     prefix = "roberta"
     names: ClassVar = {**Bert.names, POOLER: "classifier.dense", HEAD: "classifier.out_proj"}
 
