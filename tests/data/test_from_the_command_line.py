@@ -32,7 +32,7 @@ def weights_of(run_dir):
     [
         (["dataset=arrays", "dataset.path=no.npz"], "no.npz' does not exist"),
         (["dataset=image_folder", "dataset.path=gs://bucket/x"], "local disks"),
-        (["dataset=csv", "dataset.path=.", "dataset.label=y"], "must be a file"),
+        (["dataset=csv", "dataset.path=.", "dataset.label=y"], "names no file that ends in"),
         (["dataset=text", "dataset.path=x", "dataset.encoding=utf-9"], "not a text encoding"),
         (["dataset=tfds"], "one of dataset.name and dataset.path"),
         (["dataset.validation_split=test", "dataset.validation_fraction=0.1"], "not both"),

@@ -6,7 +6,6 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Literal, Self
 
 from gacli.data.labels import LabelList
@@ -52,10 +51,6 @@ class Texts:
     labels: list[str | None]
     source: Columns
     """Says where each text stands."""
-
-    @property
-    def entries(self) -> list[Any]:
-        return [SimpleNamespace(text=text) for text in self.texts]
 
 
 def read_training_texts(shards: Shards, format: TextFormat) -> Texts:
