@@ -48,7 +48,7 @@ def open_csv(config: CsvConfig, request: Request) -> Data:
 def open_table(config: TableConfig, request: Request) -> Data:
     targets, saved = None, request.saved
     if not isinstance(request.targets, Masks):
-        targets = request.targets.expect(LabelCodec, "A table has labels, so it")  # type: ignore[type-abstract]
+        targets = request.targets.expect(LabelCodec, "A table has labels, so it")
     if saved and saved.kind != "table":
         raise UserError(f"The run was trained on {saved.kind}, not on a table.")
     files = _read_files(config, request, targets)

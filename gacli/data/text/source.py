@@ -93,7 +93,7 @@ def _label_codec(config: TextConfig, request: Request) -> LabelCodec | None:
     """Return the task's reader of labels, or None if the task predicts the text itself."""
     targets = request.targets
     if not isinstance(targets, NextTokens):
-        return targets.expect(LabelCodec, "dataset=text")  # type: ignore[type-abstract]
+        return targets.expect(LabelCodec, "dataset=text")
     if config.label != TextConfig.model_fields["label"].default:
         raise UserError(
             f"dataset.label is set, but task={targets.task} predicts the text itself. Remove it, "
