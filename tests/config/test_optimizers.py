@@ -11,11 +11,12 @@ from gacli.errors import UserError
 @pytest.mark.parametrize("name", ["adam", "sgd", "adamw", "rmsprop", "lion", "adafactor"])
 def test_keys_have_the_names_and_defaults_of_keras(name):
     config = compose([f"optimizer={name}"]).optimizer
-    built = config.locate()(**config.arguments)
+    arguments = config.arguments | {"learning_rate": config.scratch_rate}
+    built = config.locate()(**arguments)
     assert type(built) is type(keras.optimizers.get(name))
     parameters = inspect.signature(type(built)).parameters
     names = parameters.keys() - {"name", "kwargs", *REFUSED_KEYS}
-    assert config.arguments == {key: parameters[key].default for key in names}
+    assert arguments == {key: parameters[key].default for key in names}
 
 
 def test_whole_numbers_become_the_floats_that_keras_insists_on():

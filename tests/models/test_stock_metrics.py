@@ -52,7 +52,7 @@ def validate(tmp_path, layers, y, names, *overrides, arguments=ARGUMENTS):
         for name in names
     ]
     model = seeded(keras.Input(X.shape[1:]), *layers)
-    recipe = Recipe(tmp_path, model, X, y, *overrides, x_test=X, y_test=y)
+    recipe = Recipe(tmp_path, model, -X, y, *overrides, x_test=X, y_test=y)
     layout = ["global_batch_size=7", "accum_steps=2", "max_steps=1"]
     run = recipe.train(*layout, f"task.metrics={configs}", replicas=2)
     found = {name: run.result["metrics"][f"val_{name}"] for name in names}

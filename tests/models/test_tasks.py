@@ -134,7 +134,7 @@ def test_regression_leaves_out_masked_tokens(target_shape):
         (OutputSpec((3,)), [0, 4], "classification", "go up to 4, but the model has only 3"),
         (OutputSpec((1,)), [0, 2], "classification", "tells only 0 from 1"),
         (OutputSpec((3,), "sigmoid"), [0, 2], "classification", "End it in a softmax"),
-        (OutputSpec((3,), "softmax"), [[0, 1, 0]], "classification", "one-hot"),
+        (OutputSpec((3,), "softmax"), [[0, 1, 0]], "classification", "end it in a sigmoid"),
         (OutputSpec((5, 3)), [0, 2], "classification", r"need \(3,\)"),
         (OutputSpec((3,)), [[0.5]], "regression", r"a target has shape \(1,\)"),
     ],
