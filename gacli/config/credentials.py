@@ -33,4 +33,4 @@ def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
         yield key, value
     elif isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _texts(item, f"{key}.{name}" if key else name)
+            yield from _texts(item, f"{key}.{name}".lstrip("."))
