@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import gacli.cli.report  # noqa: F401  It must bind write_comparison before `trainer` replaces that.
 from gacli.launch.job import Outcome
 from gacli.runs.events import LoggedMetrics
 
