@@ -25,7 +25,7 @@ DEFAULT, TOOL_USE = "default", "tool_use"
 # Today's date would change the examples from one start to the next. This is Llama 3's default.
 FIXED_DATE = datetime(2024, 7, 26)
 # The limits on rendering one chat. Published templates take a millisecond.
-MAX_CPU_SECONDS = 5
+MAX_CPU_SECONDS = 2
 MAX_SIZE = 10**8
 
 _STEPS_PER_CHECK = 256
