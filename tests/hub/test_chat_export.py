@@ -13,7 +13,7 @@ from gacli.inference.export_hf import record_training
 from gacli.models.pretrained import open_family
 from gacli.runs.files import write_files
 from tests.hub import tiny_models
-from tests.hub.peers import PEER_PYTHON, run_peer
+from tests.hub.peers import PEER_PYTHON, needs_peers, run_peer
 
 pytestmark = pytest.mark.hub
 safetensors = pytest.importorskip("safetensors.numpy", reason="needs the hub extra")
@@ -72,7 +72,7 @@ def test_an_export_prompts_and_stops_as_training_did(
     assert Path("out/chat_template.jinja").read_text() == data.info.preprocessing["chat_template"]
 
 
-@pytest.fixture(params=["llama", "qwen2"], ids=["tied", "untied"])
+@pytest.fixture(params=["llama", pytest.param("qwen2", marks=needs_peers)], ids=["tied", "untied"])
 def trained(request, gacli):
     keys = [*base_model(request.param), "global_batch_size=2", "jit=false"]
     learning = [
