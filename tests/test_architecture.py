@@ -29,7 +29,7 @@ def documented(tmp_path, monkeypatch):
     added = []
     for _, mark, text in blocks(REPOSITORY / "docs/architecture.md"):
         kind, _, file = mark.partition("=")
-        name = file.removesuffix(".py").replace("/", ".")
+        name = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
         if kind == "module":
             (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / file).write_text(text)

@@ -12,13 +12,13 @@ import tensorflow as tf
 from gacli.accumulation.forward import Forward
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.accumulation.objective import summary_of
+from gacli.compat.graphs import READS_SHAPE
 from gacli.compat.variables import as_single_device, is_watched
 
 # An operation's input, its output's gradient and its input's gradient, each at most the largest.
 _TEMPORARIES = 3
 # These share their first input's memory, or are seldom kept beside it.
 _VIEWS = {"Reshape", "Identity", "ExpandDims", "Squeeze", "StopGradient", "Transpose"}
-_READS_ONLY_SHAPE = {"Shape", "ShapeN", "Size", "Rank"}
 # What the gradient of each kind of operation reads. Any other reads its inputs and outputs.
 _READS_NOTHING = _VIEWS | {
     *("AddV2", "AddN", "Sub", "Neg", "BiasAdd", "Cast", "Sum", "Mean", "SelectV2"),
@@ -69,7 +69,7 @@ class _Sizes:
         self._weight_shapes = {tuple(variable.shape) for variable in variables}
         self._from_data = {tensor.op for tensor in data}
         for operation in data[0].graph.get_operations():
-            if operation.type not in _READS_ONLY_SHAPE and self._from_data & _sources(operation):
+            if operation.type not in READS_SHAPE and self._from_data & _sources(operation):
                 self._from_data.add(operation)
 
     def __call__(self, tensors: Iterable[tf.Tensor]) -> int:

@@ -12,11 +12,16 @@ from gacli.accumulation.layers.batch_norm import AccumBatchNormalization
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.accumulation.objective import Losses, LossScope, Term
 from gacli.accumulation.patches import PassState, Patch
-from gacli.accumulation.patches.batch_norm import FrozenNorm, GhostNorm, trained_norms
+from gacli.accumulation.patches.batch_norm import (
+    GhostNorm,
+    StockNorm,
+    WholeBatchNorm,
+    trained_norms,
+)
 from gacli.accumulation.patches.random_draws import RandomDraws
 from gacli.compat.layers import added_losses, call_model
 
-BatchNormMode = Literal["keep", "ghost", "freeze"]
+BatchNormMode = Literal["batch", "keep", "ghost", "freeze"]
 
 
 class Pass(NamedTuple):
@@ -48,31 +53,38 @@ class Forward:
         self.losses = Losses(compiled, scopes)
         self.random = RandomDraws(model, seed)
         norms = trained_norms(model)
-        self._norm: Patch
-        if batch_norm == "freeze":
-            self.ghost_layers, self._norm = [], FrozenNorm(norms)
-        elif batch_norm == "ghost":
-            self.ghost_layers, self._norm = norms, GhostNorm(norms, group_size)
-        else:
-            own = [layer for layer in norms if isinstance(layer, AccumBatchNormalization)]
-            self.ghost_layers, self._norm = own, GhostNorm(own, None)
-        self._layout_patches: Sequence[Patch] = ()
+        own = [layer for layer in norms if isinstance(layer, AccumBatchNormalization)]
+        ghosts = {"ghost": norms, "keep": own, "batch": [one for one in own if one.group_size]}
+        self.ghost_layers = ghosts.get(batch_norm, [])
+        # Without a group size, gacli's own layer normalises all that it is given, as Keras's does.
+        stock = {"freeze": norms, "batch": [one for one in own if not one.group_size]}
+        self._norm_patches: list[Patch] = [
+            GhostNorm(self.ghost_layers, group_size if batch_norm == "ghost" else None),
+            StockNorm(stock.get(batch_norm, []), is_frozen=batch_norm == "freeze"),
+        ]
+        self.layout_patches: Sequence[Patch] = ()
 
     @property
     def patches(self) -> list[Patch]:
         """All that is changed in the layers during a pass, in the order in which it is applied."""
-        return [self.random, self._norm, *self._layout_patches]
+        return [self.random, *self._norm_patches, *self.layout_patches]
 
     def with_layout(self, *patches: Patch) -> Self:
         """The same pass under these patches, which change only its speed and memory."""
         patched = copy.copy(self)
-        patched._layout_patches = patches
+        patched.layout_patches = patches
         return patched
+
+    def without_cuts(self) -> Self:
+        """The same pass for one micro-batch alone, which is only good for its shapes."""
+        patches = (one for one in self.layout_patches if not isinstance(one, WholeBatchNorm))
+        return self.with_layout(*patches)
 
     def with_frozen_batch_norm(self) -> Self:
         """The same pass with the same draws, but batch norm uses its stored statistics."""
         frozen = copy.copy(self)
-        frozen.ghost_layers, frozen._norm = [], FrozenNorm(trained_norms(self.model))
+        frozen.ghost_layers = []
+        frozen._norm_patches = [StockNorm(trained_norms(self.model), is_frozen=True)]
         return frozen
 
     @property

@@ -139,7 +139,7 @@ class Splitter:
 
     def whole(self, share: Share, body: Callable[[MicroBatch], Result]) -> Result:
         """Run `body` on a share that is a single, non-empty micro-batch."""
-        batch = self._take(share, tf.constant(0))
+        batch = self.take(share, tf.constant(0))
         return self.compiled(lambda: body(batch))
 
     def total(
@@ -172,7 +172,7 @@ class Splitter:
         iterations = self.micro_batches(share, static)
 
         def iteration(done: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
-            batch = self._take(share, done, static)
+            batch = self.take(share, done, static)
             with self.placed(device):
                 result = body(batch) if self.pad else self.compiled(lambda: body(batch))
             return done + 1, combine(state, done, result)
@@ -194,7 +194,7 @@ class Splitter:
             return share.cuts.micro_batches
         return -(-share.examples // self.micro_batch_size)
 
-    def _take(self, share: Share, index: tf.Tensor, static: bool = False) -> MicroBatch:
+    def take(self, share: Share, index: tf.Tensor, static: bool = False) -> MicroBatch:
         if self.trimming and not static:
             return share.trimmed(index, self.trimming)
         take = share.padded if self.pad or static else share.exact

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import NamedTuple, Protocol, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -18,6 +19,9 @@ from gacli.accumulation.scoring import Scorer
 from gacli.accumulation.trace import ModelTrace
 from gacli.accumulation.update import StepReport, Update
 from gacli.compat.variables import as_single_device
+
+LossOf: TypeAlias = Callable[[list[Term], MicroBatch], tf.Tensor]
+"""Gives the scalar whose gradient is a micro-batch's part of the step's."""
 
 
 class LocalSums(NamedTuple):
@@ -77,52 +81,56 @@ class Step:
         report = self.update.shards.run(update) if self.update.shards else update()
         return report._replace(**noise)
 
-    def backpropagate(
-        self, share: Share, loss_of: Callable[[list[Term], MicroBatch], tf.Tensor]
-    ) -> LocalSums:
-        """Sum the gradient of `loss_of` over the share's micro-batches."""
-        accumulator = self.accumulator
-
-        def differentiate(batch: MicroBatch) -> LocalSums:
-            # A frozen weight is not watched, so that chunked logits spend nothing on it.
-            with tf.GradientTape(watch_accessed_variables=False) as tape:
-                tape.watch([weight.value for weight in self.update.weights])
-                _, terms, statistics = self.forward_with_metrics(batch)
-                loss = loss_of(terms, batch)
-                scaled_loss = loss * self.update.scale
-            gradients = tape.gradient(scaled_loss, list(self.update.weights))
-            if self.noise:
-                self.noise.add(gradients, terms)
-            return LocalSums(gradients, statistics, loss, tf.stack([t.count for t in terms]))
+    def backpropagate(self, share: Share, loss_of: LossOf) -> LocalSums:
+        """Sum the gradient of `loss_of` over the share's micro-batches, one after another."""
 
         def alone(batch: MicroBatch) -> LocalSums:
-            sums = differentiate(batch)
+            sums = self._differentiate(loss_of, batch)
             # Densify: a sparse shape makes XLA recompile each step.
             return sums._replace(gradients=[dense(gradient) for gradient in sums.gradients])
 
-        def accumulate(batch: MicroBatch) -> tf.Tensor:
-            assert accumulator is not None
-            sums = differentiate(batch)
-            accumulator.add(sums.gradients)
-            self.statistics.add(sums.statistics)
-            return tf.concat([sums.loss[None], sums.counts], axis=0)
-
         with self.on_this_replica():
-            if self.noise:
-                self.noise.sums.reset()
-            if accumulator is None:
+            if self.accumulator is None:
                 return self.splitter.whole(share, alone)
-            accumulator.reset()
-            self.statistics.reset()
-            totals = self.splitter.total(share, accumulate, width=1 + self.terms)
-            return LocalSums(accumulator.read(), self.statistics.read(), totals[0], totals[1:])
+            self.reset_sums()
+            accumulate = partial(self.accumulate, loss_of)
+            return self.read_sums(self.splitter.total(share, accumulate, width=1 + self.terms))
 
-    def forward_with_metrics(self, batch: MicroBatch) -> Pass:
-        batch = self.prepare(batch, True)
-        result = self.forward(batch, training=True)
+    def _differentiate(self, loss_of: LossOf, batch: MicroBatch) -> LocalSums:
+        # A frozen weight is not watched, so that chunked logits spend nothing on it.
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch([weight.value for weight in self.update.weights])
+            prepared = self.prepare(batch, True)
+            _, terms, statistics = result = self.forward(prepared, training=True)
+            self.update_metrics(prepared, result)
+            loss = loss_of(terms, batch)
+            scaled_loss = loss * self.update.scale
+        gradients = tape.gradient(scaled_loss, list(self.update.weights))
+        if self.noise:
+            self.noise.add(gradients, terms)
+        return LocalSums(gradients, statistics, loss, tf.stack([term.count for term in terms]))
+
+    def update_metrics(self, batch: MicroBatch, result: Pass) -> None:
         for metric in self.metrics:
             metric.update_state(batch.y, result.predictions, sample_weight=batch.real)
-        return result
+
+    def accumulate(self, loss_of: LossOf, batch: MicroBatch) -> tf.Tensor:
+        """Add a micro-batch's gradient to the sums, and return its loss and counts."""
+        assert self.accumulator is not None
+        sums = self._differentiate(loss_of, batch)
+        self.accumulator.add(sums.gradients)
+        self.statistics.add(sums.statistics)
+        return tf.concat([sums.loss[None], sums.counts], axis=0)
+
+    def reset_sums(self) -> None:
+        of_noise = self.noise.sums if self.noise else None
+        for sums in filter(None, (self.accumulator, self.statistics, of_noise)):
+            sums.reset()
+
+    def read_sums(self, totals: tf.Tensor) -> LocalSums:
+        """`totals` is the sum of what `accumulate` has returned."""
+        assert self.accumulator is not None
+        return LocalSums(self.accumulator.read(), self.statistics.read(), totals[0], totals[1:])
 
     @property
     def scorer(self) -> Scorer:

@@ -24,6 +24,14 @@ class Summary(NamedTuple):
         rows = tf.nest.map_structure(lambda s: tf.zeros([0, *s.shape[1:]], s.dtype), spec[1:])
         return cls(sums, *rows)
 
+    def with_any_rows(self) -> "Summary":
+        """The same summary, but with a number of rows that is not known while it is traced."""
+
+        def relaxed(part: tf.Tensor) -> tf.Tensor:
+            return tf.compat.v1.placeholder_with_default(part, [None, *part.shape[1:]])
+
+        return Summary(self.sums, *tf.nest.map_structure(relaxed, self[1:]))
+
     def across_replicas(self, most_rows: int) -> "Summary":
         """All replicas' summary, in example order. No replica may have over `most_rows` rows."""
         if tf.distribute.get_replica_context().num_replicas_in_sync == 1:
@@ -51,32 +59,44 @@ def empty_summary(
     return Summary.empty(traced.structured_outputs)
 
 
+class SummaryCollector:
+    """Combines the summaries of a share's micro-batches in a loop, starting from `empty`."""
+
+    def __init__(self, splitter: Splitter, share: Share, empty: Summary) -> None:
+        self._trimming, self._cuts, self._empty = splitter.trimming, share.cuts, empty
+        self._micro_batches = splitter.micro_batches(share)
+
+    def start(self, part: Any = None) -> tuple:
+        def array(no_rows: tf.Tensor) -> tf.TensorArray:
+            no_rows = self._trimming.as_rows(no_rows) if self._trimming else no_rows
+            # The first entry gives an empty share its shape.
+            size, shape = self._micro_batches + 1, [None, *no_rows.shape[1:]]
+            rows = tf.TensorArray(no_rows.dtype, size, infer_shape=False, element_shape=shape)
+            return rows.write(0, no_rows)
+
+        return self._empty.sums, [array(part) for part in tf.nest.flatten(self._empty[1:])]
+
+    def add(self, state: tuple, index: tf.Tensor, part: Summary) -> tuple:
+        sums, arrays = state
+        pairs = zip(arrays, tf.nest.flatten(part[1:]), strict=True)
+        sums = tf.nest.map_structure(_add, sums, part.sums)
+        return sums, [array.write(index + 1, rows) for array, rows in pairs]
+
+    def finish(self, state: tuple) -> Any:
+        """The share's summary, with its rows in the order of its examples."""
+        sums, arrays = state
+        rows = tf.nest.pack_sequence_as(self._empty[1:], [one.concat() for one in arrays])
+        if self._trimming and self._cuts:
+            rows = self._trimming.by_example(rows, self._cuts)
+        return Summary(sums, *rows)
+
+
 def summarise_share(
     splitter: Splitter, share: Share, summarise: Callable[[MicroBatch], Summary], empty: Summary
 ) -> Summary:
     """Combine the summaries of a share's micro-batches, starting from `empty`."""
-
-    trimming = splitter.trimming
-
-    def start(no_rows: tf.Tensor) -> tf.TensorArray:
-        no_rows = trimming.as_rows(no_rows) if trimming else no_rows
-        # The first entry gives an empty share its shape.
-        size, shape = splitter.micro_batches(share) + 1, [None, *no_rows.shape[1:]]
-        array = tf.TensorArray(no_rows.dtype, size, infer_shape=False, element_shape=shape)
-        return array.write(0, no_rows)
-
-    def combine(state: tuple, index: tf.Tensor, summary: Summary) -> tuple:
-        sums, arrays = state
-        parts = zip(arrays, tf.nest.flatten(summary[1:]), strict=True)
-        sums = tf.nest.map_structure(_add, sums, summary.sums)
-        return sums, [array.write(index + 1, rows) for array, rows in parts]
-
-    initial = empty.sums, [start(part) for part in tf.nest.flatten(empty[1:])]
-    sums, arrays = splitter.reduce(share, summarise, combine, initial)
-    rows = tf.nest.pack_sequence_as(empty[1:], [one.concat() for one in arrays])
-    if trimming and share.cuts:
-        rows = trimming.by_example(rows, share.cuts)
-    return Summary(sums, *rows)
+    collector = SummaryCollector(splitter, share, empty)
+    return collector.finish(splitter.reduce(share, summarise, collector.add, collector.start()))
 
 
 def _padded(part: tf.Tensor, rows: int, value: int) -> tf.Tensor:

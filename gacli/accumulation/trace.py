@@ -1,8 +1,9 @@
 """What a pass through the model shows about it, before training."""
 
 import re
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +15,8 @@ from gacli.accumulation.collectives import Unshared
 from gacli.accumulation.forward import Forward
 from gacli.accumulation.micro_batches import MicroBatch, rows_of
 from gacli.accumulation.objective import summary_of
+from gacli.accumulation.patches import PassState
+from gacli.accumulation.patches.batch_norm import trained_norms
 from gacli.accumulation.summary import Summary
 from gacli.compat.layers import added_losses, all_layers, mask_of
 from gacli.compat.variables import as_single_device, swapped
@@ -29,6 +32,8 @@ class ModelTrace:
     """Layers whose draws follow the micro-batch and not the example."""
     stateful_layers: tuple[keras.Layer, ...]
     """Layers that change their own weights on each call, as stock batch norm does."""
+    cuttable_norms: tuple[keras.Layer, ...]
+    """The batch-norm layers among those at which a pass can be cut, to use the whole batch."""
     adds_losses: bool
     bytes_per_example: int
     """The size of all the tensors that a forward pass makes."""
@@ -47,33 +52,51 @@ class ModelTrace:
         return Unshared([weight for weight in weights.values() if "float" in weight.dtype])
 
 
-def trace_model(forward: Forward, data_spec: tuple, rows: int | None = None) -> ModelTrace:
-    """Trace a training pass over `rows` examples, or over any number, in the strategy's scope."""
-    owners: dict[tf.Operation, keras.Layer] = {}
-    found: dict[str, Any] = {}
+class _Watch:
+    """A patch that notes which layer makes each operation, and in which graphs each is called."""
 
-    def watched(layer: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self.owners: dict[tf.Operation, keras.Layer] = {}
+        self.graphs: dict[keras.Layer, set[tf.Graph]] = defaultdict(set)
+
+    @contextmanager
+    def applied(self, state: PassState) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer in all_layers(self._model):
+                stack.enter_context(swapped(layer, "call", partial(self._call, layer, layer.call)))
+            yield
+
+    def _call(self, layer: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -> Any:
         graph = tf.compat.v1.get_default_graph()
+        self.graphs[layer].add(graph)
         before = graph.num_operations()
         outputs = call(*args, **kwargs)
         for operation in graph.get_operations()[before:]:
-            owners.setdefault(operation, layer)  # Inner layers return first.
+            self.owners.setdefault(operation, layer)  # Inner layers return first.
         return outputs
+
+
+def trace_model(forward: Forward, data_spec: tuple, rows: int | None = None) -> ModelTrace:
+    """Trace a training pass over `rows` examples, or over any number, in the strategy's scope."""
+    watch = _Watch(forward.model)
+    found: dict[str, Any] = {}
+    watched = forward.with_layout(*forward.layout_patches, watch)
+    owners = watch.owners
 
     @tf.function(autograph=False)
     def trace(data: tuple, step: tf.Tensor, positions: tf.Tensor) -> None:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         batch = MicroBatch(x, y, sample_weight, step, positions)
-        found.update(_describe_pass(forward, batch))
+        found.update(_describe_pass(watched, batch))
 
-    spec = keras.tree.map_structure(partial(_with_rows, rows), data_spec)
-    with ExitStack() as stack, as_single_device(forward.variables):
-        for layer in all_layers(forward.model):
-            stack.enter_context(swapped(layer, "call", partial(watched, layer, layer.call)))
-        graph = trace.get_concrete_function(
+    spec = keras.tree.map_structure(partial(with_rows, rows), data_spec)
+    with as_single_device(forward.variables):
+        traced = trace.get_concrete_function(
             spec, tf.TensorSpec((), tf.int64), tf.TensorSpec([rows], tf.int32)
-        ).graph.as_graph_def()
+        ).graph
 
+    graph = traced.as_graph_def()
     nested = (node for function in graph.library.function for node in function.node_def)
     op_types = frozenset(node.op for node in (*graph.node, *nested))
 
@@ -87,6 +110,7 @@ def trace_model(forward: Forward, data_spec: tuple, rows: int | None = None) -> 
         random = [forward.model]  # In a nested function, or in the loss.
     # A random layer writes its seed, and any layer may write a metric; neither is a weight.
     writing = [layer for layer in layers_with(_WRITING_OP) if layer.non_trainable_weights]
+    norms = trained_norms(forward.model)
     state = [variable for layer in (*random, *writing) for variable in layer.variables]
     state += [
         variable for layer in layers_with(_WRITING_OP) for variable in layer.metrics_variables
@@ -96,6 +120,10 @@ def trace_model(forward: Forward, data_spec: tuple, rows: int | None = None) -> 
         op_types=op_types,
         random_layers=tuple(random),
         stateful_layers=tuple(writing),
+        # A pass cannot be cut inside a loop, a conditional or another function.
+        cuttable_norms=tuple(
+            one for one in writing if one in norms and watch.graphs[one] == {traced}
+        ),
         pass_state=tuple({id(variable): variable for variable in state}.values()),
         bytes_per_example=sum(map(_bytes_per_example, owners)),
         **found,
@@ -123,10 +151,12 @@ def observe_model(forward: Forward, data: tuple) -> ModelTrace:
         weights = set(map(id, layer.weights))
         return [variable for variable in layer.variables if id(variable) not in weights]
 
+    stateful = innermost_changing(lambda layer: layer.non_trainable_weights)
     return ModelTrace(
         op_types=frozenset(),
         random_layers=innermost_changing(seeds),
-        stateful_layers=innermost_changing(lambda layer: layer.non_trainable_weights),
+        stateful_layers=stateful,
+        cuttable_norms=tuple(one for one in trained_norms(forward.model) if one in stateful),
         pass_state=tuple(changed(forward.variables)),
         bytes_per_example=0,
         **found,
@@ -153,7 +183,8 @@ def _describe_pass(forward: Forward, batch: MicroBatch) -> dict[str, Any]:
     }
 
 
-def _with_rows(rows: int | None, spec: Any) -> tf.TypeSpec | None:
+def with_rows(rows: int | None, spec: Any) -> tf.TypeSpec | None:
+    """The same spec with this size along the batch axis."""
     if spec is None or spec.shape.rank == 0:
         return spec
     shape = [rows, *spec.shape[1:]]

@@ -9,7 +9,7 @@ from typing import Any
 
 import gacli
 from gacli.cli import arguments as command_line
-from gacli.cluster.layout import usable_cores
+from gacli.cluster.host import usable_cores
 from gacli.cluster.nvidia import Host, dotted, read_host, why_no_gpu
 from gacli.config.compose import compose
 from gacli.errors import GacliError

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from gacli.cluster.layout import expected_replicas
+from gacli.cluster.capacity import expected_replicas
 from gacli.cluster.nvidia import gpus_per_process, visible_gpus
 from gacli.config.batch import plan_batches
 from gacli.config.compose import resolve

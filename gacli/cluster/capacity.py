@@ -1,35 +1,42 @@
-"""Whether this host has the cores and the memory for what a config asks of it."""
+"""Whether a config's replicas, batch sizes and processes can work, before TensorFlow starts."""
 
-import os
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
-
-from gacli.cluster.layout import usable_cores
+from gacli.cluster.discovery import find_cluster, find_tpu
+from gacli.cluster.host import host_memory, usable_cores
+from gacli.config.batch import plan_batches
 from gacli.config.schema import Config
 from gacli.errors import UserError
 from gacli.messages import counted
 
 # Less than any process needs that has started TensorFlow, so only the hopeless is refused.
 LEAST_BYTES_PER_PROCESS = 200e6
-OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# By controller: cgroup v2 has no name for it, and v1 has a tree of its own.
-LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
-def host_memory() -> int:
-    """The bytes that this process may use, which Slurm or a container may limit."""
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits()])
+def expected_replicas(config: Config, gpus: int | None) -> int | None:
+    """The run's replica count, or None if only the run can tell. It will see `gpus` GPUs."""
+    strategy = config.strategy
+    if find_tpu(strategy):
+        return None
+    cluster = find_cluster(strategy)
+    workers = len(cluster.members) if cluster else 1
+    if ids := (cluster and cluster.members[0].devices) or strategy.device_ids:
+        return workers * len(ids)
+    if strategy.name == "one_device":
+        return 1
+    if strategy.accelerator == "cpu" or gpus == 0:
+        return workers * (2 if strategy.name == "mirrored" else 1)
+    return gpus if workers == 1 else None
 
 
-def _cgroup_limits() -> Iterator[int]:
-    """The memory limits of this process's cgroup, and of each group around it."""
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
-        _, controller, path = line.split(":", 2)
-        own = PurePosixPath(path.lstrip("/"))
-        for group in (own, *own.parents) if controller in LIMIT_FILES else ():
-            with suppress(OSError, ValueError):  # No limit is a missing file, or "max".
-                yield int((CGROUPS / controller / group / LIMIT_FILES[controller]).read_text())
+def check_layout(config: Config, gpus: int | None) -> None:
+    """Refuse a cluster or batch sizes that cannot work, without waiting for TensorFlow."""
+    check_batches(config, expected_replicas(config, gpus))
+
+
+def check_batches(config: Config, replicas: int | None) -> None:
+    if replicas is None and config.global_batch_size is not None:
+        # Whether the micro-batch agrees with the other two sizes depends on the replicas.
+        config = config.model_copy(update={"micro_batch_size": None})
+    plan_batches(config, replicas or 1)
 
 
 def check_capacity(config: Config, has_gpus: bool, jobs_at_once: int = 1) -> list[str]:

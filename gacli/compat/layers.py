@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src import backend
-from keras.src.backend.common import global_state
+from keras.src.backend.common import dtypes, global_state
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from gacli.compat.variables import swapped
@@ -131,3 +131,19 @@ def intercepted_random(**handlers: Callable[..., tf.Tensor]) -> Iterator[None]:
             original = getattr(backend.random, name)
             stack.enter_context(swapped(backend.random, name, partial(handler, original)))
         yield
+
+
+def compute_in_float64(model: keras.Layer) -> None:
+    """Make the model's layers compute in float64 from now on, with their weights as they are.
+
+    This lifts Keras's cap of 32 bits for the whole process.
+    """
+    dtypes.BIT64_TO_BIT32_DTYPE.pop("float64", None)
+    for function in vars(dtypes).values():
+        getattr(function, "cache_clear", lambda: None)()
+    for layer in all_layers(model):
+        policy = keras.DTypePolicy("float64")
+        policy._variable_dtype = layer.variable_dtype
+        vars(layer)["_dtype_policy"] = policy
+        # Batch norm would otherwise follow the type of its inputs, which may be the data's.
+        layer.autocast |= isinstance(layer, keras.layers.BatchNormalization)

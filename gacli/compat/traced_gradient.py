@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from gacli.compat.graphs import READS_SHAPE, copy_operations
 from gacli.compat.variables import inside_xla
 
-_READS_SHAPE = {"Shape", "ShapeN", "Size", "Rank"}
 # These take next to no time beside a product, so the backward pass repeats them.
 _CHEAP = {"Mul", "AddV2", "Sigmoid", "Cast", "Reshape", "Identity", "IdentityN"}
 
@@ -63,14 +63,10 @@ def _function_between(starts: list[tf.Tensor], ends: list[tf.Tensor]) -> Any:
     needed = {tensor.op for tensor in _walk(ends, stop_at=names) if tensor.name not in names}
 
     def copied(*values: tf.Tensor) -> list[tf.Tensor]:
-        graph, copies = tf.compat.v1.get_default_graph(), dict(zip(names, values, strict=True))
-        for old in filter(needed.__contains__, starts[0].graph.get_operations()):
-            inputs = [copies[tensor.name] for tensor in old.inputs]
-            attributes = {key: one for key, one in old.node_def.attr.items() if key[0] != "_"}
-            new = graph.create_op(old.type, inputs, name=old.name, attrs=attributes)
-            for tensor, copy in zip(old.outputs, new.outputs, strict=True):
-                copy.set_shape(tensor.shape)
-                copies.setdefault(tensor.name, copy)
+        copies, graph = dict(zip(names, values, strict=True)), starts[0].graph
+        copy_operations(
+            filter(needed.__contains__, graph.get_operations()), copies, starts[0].device
+        )
         return [copies[tensor.name] for tensor in ends]
 
     # Unless it is inlined, a function is optimised once for all of its calls. XLA inlines it in
@@ -90,7 +86,7 @@ def _saved_tensors(
     for operation in output.graph.get_operations():
         names = [tensor.name for tensor in operation.inputs]
         is_needed = any(tensor.name in before_output for tensor in operation.outputs)
-        if (is_needed or operation.type in _READS_SHAPE) and any(one in forward for one in names):
+        if (is_needed or operation.type in READS_SHAPE) and any(one in forward for one in names):
             forward |= {tensor.name: tensor for tensor in operation.outputs}
 
     read = {tensor.name for tensor in _walk(gradients, stop_at=forward)}

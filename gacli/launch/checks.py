@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from gacli.cluster.capacity import check_capacity
-from gacli.cluster.layout import check_layout
+from gacli.cluster.capacity import check_capacity, check_layout
 from gacli.cluster.nvidia import may_have_gpus
 from gacli.config.hydra.overrides import key_of
 from gacli.config.schema import Config

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import IO, Literal, Self
 
-from gacli.cluster.layout import usable_cores
+from gacli.cluster.host import usable_cores
 from gacli.cluster.members import Cluster
 from gacli.cluster.worker_request import WorkerRequest
 from gacli.config.auto_plan import AutoPlan

@@ -12,12 +12,18 @@ from gacli.errors import UserError
 from gacli.layout.traced import SAMPLE_SIZE, TracedModel, sample_batch
 from gacli.models.instantiate import describe
 
-GHOST = "Set batch_norm.mode=ghost, or batch_norm.mode=freeze for a pretrained model."
+WHOLE_BATCH = "Set batch_norm.mode=batch."
+UNCUTTABLE = (
+    "The whole batch cannot reach batch norm that is called in a loop, a conditional or a "
+    "tf.function, or has renorm or a `call` of its own. Call Keras's own layer directly, or train "
+    "on one device with accum_steps=1."
+)
 UNSPLIT = "Train on one device with accum_steps=1, or use a layer that treats examples separately."
 MEAN_OR_BATCH_LOSS = "Make it a mean, or return what it needs from the model to task.loss."
 COVERED_RANDOMNESS = (
-    "Draw with Keras's dropout, noise or Random… image layers, outside any loop or conditional, "
-    "or augment with dataset.augment."
+    "Draw with Keras's dropout, noise or Random… image layers, or with keras.random's normal, "
+    "uniform, randint or dropout from the layer's own SeedGenerator, outside any loop or "
+    "conditional. Or augment with dataset.augment."
 )
 
 
@@ -25,37 +31,41 @@ COVERED_RANDOMNESS = (
 class Drift:
     """The reasons why a split batch would train other weights, each with its remedy."""
 
-    of_batch_norm: tuple[str, ...]
-    of_others: tuple[str, ...]
+    refused: tuple[str, ...]
+    """Those that only `allow_drift=true` accepts."""
+    chosen: tuple[str, ...]
+    """Those that `batch_norm.mode=keep` has asked for."""
     mixes_examples: bool
-    """Whether it matters which examples share a micro-batch."""
+    """Whether it may matter which examples share a micro-batch."""
 
     def check_split(self, is_accepted: bool) -> list[str]:
         """Refuse to split the batch unless the drift is accepted, and return the warnings."""
-        if self.of_others and not is_accepted:
+        if self.refused and not is_accepted:
             raise UserError(
-                f"This layout would change the weights. {' '.join(self.of_others)} To train so "
+                f"This layout would change the weights. {' '.join(self.refused)} To train so "
                 "all the same, set allow_drift=true."
             )
-        reasons = (*self.of_others, *self.of_batch_norm)
+        reasons = (*self.refused, *self.chosen)
         return [f"The weights depend on the layout. {reason}" for reason in reasons]
 
 
 def find_drift(traced: TracedModel, data: Data, mode: str) -> Drift:
     """`mode` is `batch_norm.mode`."""
     trace = traced.trace
-    pooling = [*trace.stateful_layers, *(traced.forward.ghost_layers if mode == "keep" else ())]
+    pooling = [*trace.stateful_layers, *(() if mode == "ghost" else traced.forward.ghost_layers)]
     norms = [layer for layer in pooling if isinstance(layer, keras.layers.BatchNormalization)]
+    kept = norms if mode == "keep" else []
+    handled = trace.cuttable_norms if mode == "batch" else kept
     mixing = [traced.loss_scope.mixing, _probe(traced, data)]
-    others = [_pooled([layer for layer in pooling if layer not in norms], trace, mode), *mixing]
+    refused = [_pooled([one for one in pooling if one not in handled], trace, mode), *mixing]
     if trace.random_layers:
-        others.append(
+        refused.append(
             f"Random draws in {_named(trace.random_layers)} follow the micro-batch, not the "
             f"example. {COVERED_RANDOMNESS}"
         )
     return Drift(
-        of_batch_norm=tuple(filter(None, [_pooled(norms, trace, mode)])),
-        of_others=tuple(filter(None, others)),
+        refused=tuple(filter(None, refused)),
+        chosen=tuple(filter(None, [_pooled(kept, trace, mode)])),
         mixes_examples=bool(trace.stateful_layers or any(mixing)),
     )
 
@@ -63,8 +73,11 @@ def find_drift(traced: TracedModel, data: Data, mode: str) -> Drift:
 def remedy(layer: keras.Layer, trace: ModelTrace, mode: str) -> str:
     if layer in trace.random_layers:
         return COVERED_RANDOMNESS
-    is_batch_norm = isinstance(layer, keras.layers.BatchNormalization)
-    return GHOST if is_batch_norm and mode == "keep" else UNSPLIT
+    if not isinstance(layer, keras.layers.BatchNormalization):
+        return UNSPLIT
+    if getattr(layer, "group_size", None):
+        return f"Set batch_norm.mode=ghost and batch_norm.group_size={layer.group_size}."
+    return WHOLE_BATCH if mode == "keep" and layer in trace.cuttable_norms else UNCUTTABLE
 
 
 def describe_mixing(mixing: Mixing, remedy: str) -> str:

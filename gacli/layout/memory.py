@@ -1,4 +1,4 @@
-"""`accum_steps=auto`: estimates a run's memory for the planner, and words what that chose."""
+"""Estimates a run's memory, and chooses the split for `accum_steps=auto`."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from pydantic import ByteSize
 from gacli.accumulation.activations import activation_bytes
 from gacli.accumulation.patches.recompute import Recompute
 from gacli.accumulation.trimming import Trimming
-from gacli.cluster.capacity import host_memory
+from gacli.cluster.host import host_memory
 from gacli.compat import cuda
 from gacli.config.auto_plan import AutoPlan, MemoryEstimate, Planner, leanest
 from gacli.config.batch import BatchPlan
@@ -38,14 +38,14 @@ class AutoChoice:
 
 
 @dataclass(frozen=True)
-class AutoAccumulation:
+class MemoryPlanner:
     config: Config
     dist: DistributedContext
     data: Data
     traced: TracedModel
     trimming: Trimming | None
-    is_exact: bool
-    """Whether a split leaves the weights as they are."""
+    splits_freely: bool
+    """Whether a split changes no weight, and needs no stages."""
 
     def choose(self, batches: BatchPlan, given: AutoPlan | None) -> AutoChoice:
         """`given` comes from an earlier attempt or run. All workers must call it."""
@@ -63,11 +63,13 @@ class AutoAccumulation:
         if plans := list(filter(None, dist.all_gather(given))):
             plan, forecast = leanest(plans), ""
         else:
-            estimate, memory = self._estimate(), self._memory()
+            estimate, memory = self.estimate(), self.available()
             own = planner.first(estimate, int(PLANNED_SHARE * memory), self._enough(estimate))
             plan = leanest(dist.all_gather(own))
             needed = estimate.total(planner.size(plan), *plan.savings)
-            forecast = f" A step should take about {_size(needed)} of {_size(memory)}."
+            forecast = (
+                f" A step should take about {readable_size(needed)} of {readable_size(memory)}."
+            )
         helps = ["trimmed texts"] * bool(self.trimming)
         if chunk := self.traced.logits_chunk:
             helps.append(f"logits in chunks of {chunk[0]:,}")
@@ -87,7 +89,7 @@ class AutoAccumulation:
         assert self.data.train.padding
         return self._length * self.data.train.padding.lengths.shape[1]
 
-    def _estimate(self) -> MemoryEstimate:
+    def estimate(self) -> MemoryEstimate:
         forward, rows = self.traced.forward, self.config.examples_per_group
         spec = tf.nest.map_structure(
             lambda s: tf.TensorSpec([rows, *s.shape[1:]], s.dtype), self.traced.spec
@@ -119,7 +121,7 @@ class AutoAccumulation:
         moments = bool(keys.get("momentum")) if optimizer.target.endswith(".SGD") else 2
         return moments + bool(keys.get("use_ema"))
 
-    def _memory(self) -> int:
+    def available(self) -> int:
         """The bytes that one replica may use."""
         config, dist = self.config, self.dist
         if config.memory_limit:
@@ -146,7 +148,7 @@ class AutoAccumulation:
             self.dist.accelerator != "cpu"
             or self.data.train.padding is None
             or self.traced.forward.losses.couples_examples
-            or not self.is_exact
+            or not self.splits_freely
             or config.micro_batch_size
             or config.micro_batch_tokens
         ):
@@ -169,5 +171,5 @@ def _allowed(key: bool | Literal["auto"], is_possible: bool) -> list[bool]:
     return [key]
 
 
-def _size(count: int) -> str:
+def readable_size(count: int) -> str:
     return ByteSize(count).human_readable(decimal=True, separator=" ")

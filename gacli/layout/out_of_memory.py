@@ -35,6 +35,8 @@ class StepMemory:
         bytes_per_example = layout.traced.trace.bytes_per_example
         examples = max(split.size for split in (data.train, data.validation) if split)
         self.error = step_too_large(config, plan, bytes_per_example, examples)
+        if layout.stages and layout.stages.place == "device" and not layout.auto:
+            self.error = OutOfMemory(f"{self.error} Or try activation_store=disk.")
         self.error.next_plan = layout.auto.next_plan if layout.auto else None
         self._dist = dist = layout.dist
         self._limit = config.memory_limit if dist.accelerator == "cpu" else None

@@ -8,20 +8,26 @@ import keras
 
 from gacli.accumulation.blocks import Block
 from gacli.accumulation.forward import Forward
+from gacli.accumulation.methods.single_pass import single_pass
+from gacli.accumulation.methods.staged import Staged
 from gacli.accumulation.micro_batches import Splitter
 from gacli.accumulation.patches import Patch
+from gacli.accumulation.patches.batch_norm import WholeBatchNorm
 from gacli.accumulation.patches.fast_layers import FlatProducts, ThinConvolutions
 from gacli.accumulation.patches.recompute import Recompute
 from gacli.accumulation.scoring import Scorer
+from gacli.accumulation.step import GradientMethod
 from gacli.accumulation.trimming import Trimming
 from gacli.assembly.build import Parts
+from gacli.compat.layers import all_layers
 from gacli.config.auto_plan import AutoPlan
 from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
 from gacli.errors import UserError
 from gacli.layout.drift import Drift, find_drift
-from gacli.layout.memory import AutoAccumulation, AutoChoice
+from gacli.layout.memory import AutoChoice, MemoryPlanner
 from gacli.layout.sharding import can_shard
+from gacli.layout.stages import StagePlan, plan_stages
 from gacli.layout.traced import TracedModel, required_blocks, trace_recipe
 from gacli.layout.trimming import choose_trimming
 from gacli.layout.xla import choose_xla, ignores_padded_rows, refuse_if_xla_is_required
@@ -52,6 +58,8 @@ class Layout:
     """Whether a short micro-batch may be filled up, so that XLA compiles one shape."""
     fast_layers: bool
     recomputed: Sequence[Block]
+    stages: StagePlan | None
+    """Set if batch norm takes the moments of the whole batch across a split."""
     shard_optimizer: bool
     auto: AutoChoice | None
     """What `accum_steps=auto` chose."""
@@ -80,13 +88,23 @@ class Layout:
     def forward(self) -> Forward:
         """The model's pass under this layout's patches."""
         traced, model = self.traced, self.traced.forward.model
-        patches: list[Patch] = [FlatProducts()] if self.fast_layers else []
+        patches: list[Patch] = [WholeBatchNorm(traced.trace.cuttable_norms)] if self.stages else []
+        if self.fast_layers:
+            patches.append(FlatProducts())
         if self.fast_layers and self.jit and self.dist.accelerator == "cpu":
             patches.append(ThinConvolutions(model))
         patches += traced.shared_traces
         if self.recomputed:
             patches.append(Recompute(model, self.recomputed))
         return traced.forward.with_layout(*patches)
+
+    @property
+    def method(self) -> GradientMethod:
+        """The cheapest method that gives the whole batch's gradient."""
+        if self.stages:
+            return Staged(self.stages.store, self.stages.segments)
+        couples = self.traced.forward.losses.couples_examples
+        return Staged() if couples and self.is_split else single_pass
 
     def splitter(self, pipeline: InputPipeline) -> Splitter:
         return Splitter(
@@ -133,7 +151,8 @@ class Layout:
             "steps_per_epoch": self.order.steps_per_epoch,
             "jit": self.jit,
             "fast_layers": self.fast_layers,
-            "recompute": bool(self.recomputed),
+            "recompute": bool(self.recomputed or (self.stages and self.stages.segments)),
+            "activation_store": self.stages and self.stages.place,
             "shard_optimizer": self.shard_optimizer,
             "trim_padding": self.trimming is not None,
             "loss_chunk_tokens": chunk and chunk[0],
@@ -165,17 +184,29 @@ def plan_layout(
         config, data, forward, assembly.metrics, dist.accelerator, drift.mixes_examples
     )
 
-    auto = None
+    splits_freely = not (drift.refused or drift.mixes_examples)
+    memory, auto = MemoryPlanner(config, dist, data, traced, trimming, splits_freely), None
     recomputes, shards = config.recompute is True, config.strategy.shard_optimizer is True
     if config.accum_steps == "auto":
-        is_exact = not (drift.of_others or drift.of_batch_norm)
-        planner = AutoAccumulation(config, dist, data, traced, trimming, is_exact)
-        auto = planner.choose(batches, auto_plan)
+        auto = memory.choose(batches, auto_plan)
         batches = auto.plan.applied_to(batches)
         recomputes, shards = auto.plan.savings
     if shards and dist.accelerator == "tpu":
         raise UserError("strategy.shard_optimizer=true does not work on a TPU. Remove it.")
-    remarks = [traced.loss_scope.notice, padding_remark]
+
+    stages, recomputed = None, []
+    if config.batch_norm.mode == "batch" and trace.cuttable_norms and batches.is_split:
+        recompute = None if config.recompute == "auto" and not recomputes else recomputes
+        is_retry = bool(auto and auto.plan.attempt > 1)
+        stages = plan_stages(memory, batches, recompute=recompute, is_retry=is_retry)
+        # Stages compute the activations of a block with batch norm again in any case.
+        norms = set(trace.cuttable_norms)
+        blocks = traced.recomputable if recomputes else []
+        recomputed = [block for block in blocks if norms.isdisjoint(block.layers)]
+    elif recomputes:
+        recomputed = required_blocks(model, trace)
+
+    remarks = [traced.loss_scope.notice, padding_remark, _batch_norm_remark(config, traced, stages)]
     if shards and not can_shard(dist):
         remarks.append("strategy.shard_optimizer=true does nothing with one replica.")
 
@@ -204,12 +235,33 @@ def plan_layout(
         and not forward.losses.couples_examples
         and ignores_padded_rows(model, trace),
         fast_layers=config.fast_layers,
-        recomputed=required_blocks(model, trace) if recomputes else (),
+        recomputed=recomputed,
+        stages=stages,
         shard_optimizer=shards and can_shard(dist),
         auto=auto,
         drift=drift,
         remarks=list(filter(None, remarks)),
     )
+
+
+def _batch_norm_remark(config: Config, traced: TracedModel, stages: StagePlan | None) -> str | None:
+    """Say what batch norm normalises by, if the model has any."""
+    layers = all_layers(traced.forward.model)
+    if not any(isinstance(layer, keras.layers.BatchNormalization) for layer in layers):
+        return None
+    mode, trained = (
+        config.batch_norm.mode,
+        (*traced.trace.stateful_layers, *traced.forward.ghost_layers),
+    )
+    if not any(isinstance(layer, keras.layers.BatchNormalization) for layer in trained):
+        reason = "batch_norm.mode=freeze" if mode == "freeze" else "its layers are frozen"
+        return f"Batch norm uses its stored statistics ({reason})."
+    unit = {
+        "batch": "the whole batch",
+        "ghost": f"groups of {counted(config.batch_norm.group_size, 'example')}",
+    }.get(mode, "each micro-batch")
+    remark = f"Batch norm normalises {unit} (batch_norm.mode={mode})."
+    return f"{remark} {stages.describe()}" if stages else remark
 
 
 def make_scorer(

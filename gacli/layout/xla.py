@@ -10,7 +10,7 @@ from gacli.accumulation.patches.fast_layers import is_thin
 from gacli.accumulation.patches.shared_traces import shared_blocks
 from gacli.accumulation.trace import ModelTrace
 from gacli.compat.layers import all_layers
-from gacli.compat.onednn import uses_onednn
+from gacli.compat.runtime import uses_onednn
 from gacli.config.schema import Config
 from gacli.data.base import Padding
 from gacli.errors import UserError

@@ -1,4 +1,4 @@
-"""What the model wrapper's two kinds of step share. Their micro-batches come one per call."""
+"""What the model wrapper's kinds of step share. Their micro-batches come one per call."""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -57,6 +57,14 @@ class WindowedStep(abc.ABC):
     def discard(self) -> None:
         """Empty the window without an update. Call it outside `strategy.run`."""
         self._strategy.run(self._window.reset)
+
+    def _require_one_process(self, feature: str, remedy: str = "") -> None:
+        replicas = self._strategy.num_replicas_in_sync
+        if replicas > 1 and len(self._strategy.extended.worker_devices) < replicas:
+            raise ValueError(
+                f"Under plain `fit`, {feature} needs all replicas in one process. For several "
+                f"workers, use `gacli train`{remedy and f', or {remedy}'}."
+            )
 
     def _function(self, function: Callable[..., Result]) -> Callable[..., Result]:
         """Make a graph function of it, unless `compile` asked to run eagerly."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from gacli.accumulation.accumulator import Accumulator, add_gradients
-from gacli.accumulation.methods.cached import LossGradient, loss_gradient
+from gacli.accumulation.loss_gradient import LossGradient, loss_gradient
 from gacli.accumulation.micro_batches import MicroBatch, rows_of
 from gacli.accumulation.objective import summary_of
 from gacli.accumulation.summary import Summary
@@ -29,12 +29,7 @@ class TwoPassStep(WindowedStep):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        replicas = self._strategy.num_replicas_in_sync
-        if replicas > 1 and len(self._strategy.extended.worker_devices) < replicas:
-            raise ValueError(
-                "Under plain `fit`, a loss over the whole batch needs all replicas in one process. "
-                "For several workers, use `gacli train`."
-            )
+        self._require_one_process("a loss over the whole batch")
         self._gradients = Accumulator([weight.shape for weight in self._update.weights])
         self._statistics = Accumulator(self.forward.statistics_shapes)
         self._window = Window([self._gradients, self._statistics], self._add_own_part_and_apply)

@@ -33,6 +33,7 @@ _TEXT_SOURCES = ("gacli.data.pairs.open_pairs", "gacli.data.text.open_text")
 # added or been given another default. A function gets the run's other keys. An entry applies only
 # to runs whose dataset, model, task or optimizer has the key.
 FORMAT_1_DEFAULTS: dict[str, Any | Callable[[Keys], Any]] = {
+    "batch_norm.mode": "keep",
     "dataset.batched": False,
     "dataset.intensity": "dtype",
     "dataset.legacy_reading": True,

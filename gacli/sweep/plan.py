@@ -7,9 +7,9 @@ from pathlib import Path
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from gacli.cluster.capacity import check_capacity
+from gacli.cluster.capacity import check_batches, check_capacity, check_layout
 from gacli.cluster.discovery import find_external_cluster
-from gacli.cluster.layout import check_batches, check_layout, usable_cores
+from gacli.cluster.host import usable_cores
 from gacli.cluster.nvidia import visible_gpus
 from gacli.config.compose import freeze_settings
 from gacli.config.hydra.grid import JobComposer, combinations, count_jobs, sweep_overrides

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from hydra.errors import HydraException
 
-from gacli.cluster.layout import check_batches
+from gacli.cluster.capacity import check_batches
 from gacli.config.hydra.grid import combinations
 from gacli.config.hydra.loader import SPLIT_KEYS
 from gacli.config.hydra.overrides import key_of, parse

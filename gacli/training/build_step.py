@@ -6,7 +6,6 @@ from typing import NamedTuple
 import keras
 
 from gacli.accumulation.accumulator import Accumulator
-from gacli.accumulation.methods import method_for
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.accumulation.noise import NoiseMeter
 from gacli.accumulation.step import Step
@@ -67,7 +66,7 @@ def build_step(
 
     step = Step(
         forward=forward,
-        method=method_for(forward),
+        method=layout.method,
         update=update,
         trace=layout.traced.trace,
         splitter=layout.splitter(pipeline),

@@ -13,7 +13,7 @@ from gacli.accumulation.patches.shared_traces import shared_blocks
 from gacli.accumulation.step import Step
 from gacli.accumulation.update import StepOutcome, StepReport
 from gacli.assembly.variables import snapshot
-from gacli.compat.control_flow import bodies_as_functions
+from gacli.compat.runtime import bodies_as_functions
 from gacli.data.base import Split
 from gacli.layout.plan import Layout
 from gacli.layout.xla import is_xla_refusal
@@ -126,7 +126,13 @@ class StepRunner:
 
     def _call_graph(self, start: int, stop: int) -> list[StepReport]:
         assert self._graph
-        done, rows = self._graph(self._block, tf.constant(start), tf.constant(stop))
+        try:
+            done, rows = self._graph(self._block, tf.constant(start), tf.constant(stop))
+        except tf.errors.OpError as error:
+            store = self.layout.stages.store if self.layout.stages else None
+            if store and store.failure:
+                raise store.failure from error
+            raise
         return [StepReport(*row) for row in rows.numpy()[start : int(done)].tolist()]
 
     def _loop_over_steps(

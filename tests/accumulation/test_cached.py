@@ -14,7 +14,8 @@ from keras import layers, ops
 
 from gacli.accumulation.accumulator import Accumulator
 from gacli.accumulation.forward import Forward
-from gacli.accumulation.methods import method_for
+from gacli.accumulation.methods.single_pass import single_pass
+from gacli.accumulation.methods.staged import Staged
 from gacli.accumulation.micro_batches import Share, Splitter
 from gacli.accumulation.probes.losses import find_scopes
 from gacli.accumulation.step import Step
@@ -136,7 +137,7 @@ def train(case, replicas=1, accum_steps=1, jit=False):
         optimizer.build(forward.weights)
         step = Step(
             forward=forward,
-            method=method_for(forward),
+            method=Staged() if replicas * accum_steps > 1 else single_pass,
             statistics=Accumulator([]),
             update=Update(forward.weights, optimizer),
             trace=trace_model(forward, data),
@@ -199,7 +200,7 @@ class Counting(layers.Layer):
 
     def call(self, inputs):
         self.examples.assign_add(ops.cast(ops.shape(inputs)[0], "float32"))
-        return self.gain * keras.random.normal(ops.shape(inputs), seed=self.seeds)
+        return self.gain * keras.random.truncated_normal(ops.shape(inputs), seed=self.seeds)
 
 
 def test_the_second_pass_repeats_a_layers_own_draws_and_its_state_changes_once():
@@ -221,12 +222,12 @@ def test_the_second_pass_repeats_a_layers_own_draws_and_its_state_changes_once()
 def test_an_unsplit_share_takes_one_pass(replicas, accum_steps, passes):
     seen = []
 
-    def note(rows):
-        seen.append(rows)
+    def note(x):
+        seen.append(len(x))
         return np.float32(1)
 
     def noting(x):
-        return x * tf.ensure_shape(tf.numpy_function(note, [tf.shape(x)[0]], tf.float32), ())
+        return x * tf.ensure_shape(tf.numpy_function(note, [x], tf.float32, stateful=False), ())
 
     case = Case(lambda: dense("softmax", layers.Lambda(noting)), losses.SummedDice)
     train(case, replicas, accum_steps)

@@ -202,7 +202,7 @@ def test_freeze_uses_and_keeps_the_stored_statistics(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_keep_is_keras_unsplit_and_is_named_under_a_split(tmp_path):
-    recipe = Recipe(tmp_path, normalised(name="norm"), *vectors(), *SGD)
+    recipe = Recipe(tmp_path, normalised(name="norm"), *vectors(), *SGD, "batch_norm.mode=keep")
     whole = recipe.train("jit=true")  # No padding may reach the short batch's statistics.
     weights, _ = recipe.plain_keras(keras.optimizers.SGD(0.1), cross_entropy(), 23, 8)
     assert drift(whole.weights, weights, recipe.start) <= LIMIT
@@ -212,7 +212,7 @@ def test_keep_is_keras_unsplit_and_is_named_under_a_split(tmp_path):
     split = recipe.train("accum_steps=2", replicas=2)
     assert split.result["split_invariant"] is False
     assert "'norm' (BatchNormalization)" in split.notices
-    assert "batch_norm.mode=ghost" in split.notices
+    assert "batch_norm.mode=batch" in split.notices
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -235,6 +235,28 @@ def test_a_layer_that_follows_the_micro_batch_is_refused_under_a_split(tmp_path,
     model = mlp(keras.Sequential([layers.Dropout(0.1, name="fine"), layer()]))
     with pytest.raises(UserError, match=named):
         Recipe(tmp_path, model, *vectors(), *SGD).train(replicas=2)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Sampling(layers.Layer):
+    """The step that makes an autoencoder variational."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.seeds = keras.random.SeedGenerator(5)
+
+    def call(self, inputs):
+        return inputs + keras.random.normal(keras.ops.shape(inputs), seed=self.seeds)
+
+
+def test_a_layers_own_generator_draws_for_the_example(tmp_path):
+    recipe = Recipe(tmp_path, mlp(Sampling()), *vectors(), *SGD)
+    whole, split = recipe.train(), recipe.train("accum_steps=5")
+    assert split.result["split_invariant"]
+    assert drift(split.weights, whole.weights, recipe.start) <= LIMIT
+    quiet = Recipe(tmp_path, mlp(), *vectors(), *SGD)
+    weights, _ = quiet.plain_keras(keras.optimizers.SGD(0.1), cross_entropy(), 23, 8)
+    assert drift(whole.weights, weights, recipe.start) > 0.1
 
 
 @pytest.mark.slow

@@ -98,7 +98,11 @@ class Residual(keras.Layer):
         self.draw, self.seeds = draw, None if draw else keras.random.SeedGenerator(1)
 
     def call(self, x, scale=1.0):
-        noise = self.draw(ops.shape(x)) if self.draw else keras.random.normal((6,), seed=self.seeds)
+        noise = (
+            self.draw(ops.shape(x))
+            if self.draw
+            else keras.random.truncated_normal((6,), seed=self.seeds)
+        )
         hidden = self.dense(x) * noise * scale * self.gain + self.outside()
         self.add_loss(ops.mean(hidden**2))
         return {"x": x + hidden, "unused": ops.argmax(x, axis=1)}

@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gacli.cluster import capacity
+from gacli.cluster import capacity, host
 from gacli.config.compose import compose
 from gacli.runs.config_file import write_config
 
@@ -111,13 +111,13 @@ def test_a_layout_that_makes_no_sense_is_pointed_out(gacli, small_host, line, ex
     ids=["container", "outer group", "inner group", "version 1"],
 )
 def test_the_memory_is_the_least_that_a_cgroup_allows(tmp_path, monkeypatch, groups, limits):
-    monkeypatch.setattr(capacity, "CGROUPS", tmp_path)
-    monkeypatch.setattr(capacity, "OWN_CGROUPS", tmp_path / "own")
-    assert capacity.host_memory() == psutil.virtual_memory().total
+    monkeypatch.setattr(host, "CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
+    assert host.host_memory() == psutil.virtual_memory().total
     for name, content in {"own": groups, **limits}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    assert capacity.host_memory() == 3000
+    assert host.host_memory() == 3000
 
 
 def test_a_resume_refuses_too_many_workers(gacli, small_host):

@@ -1,4 +1,4 @@
-"""One pass over the micro-batches, for losses that are sums or means over examples."""
+"""One pass over the micro-batches, where nothing in it needs the whole batch."""
 
 from functools import partial
 
@@ -7,11 +7,21 @@ import tensorflow as tf
 
 from gacli.accumulation.collectives import all_sum
 from gacli.accumulation.micro_batches import MicroBatch, Share
-from gacli.accumulation.objective import Term
-from gacli.accumulation.step import LocalSums, Step
+from gacli.accumulation.objective import Term, summary_of
+from gacli.accumulation.step import LocalSums, LossOf, Step
 
 
 def single_pass(step: Step, share: Share) -> LocalSums:
+    losses = step.forward.losses
+    if losses.couples_examples:  # The only micro-batch is the whole batch.
+        return step.backpropagate(
+            share, lambda terms, batch: losses.total(summary_of(terms, batch))
+        )
+    return step.backpropagate(share, loss_over_step(step, share))
+
+
+def loss_over_step(step: Step, share: Share) -> LossOf:
+    """Count the step's targets, and return a function for a micro-batch's part of the loss."""
     # Each loss term is a mean over the whole step, so its denominator has to come first.
     with step.on_this_replica():
         counts = step.splitter.total(share, partial(_counts, step), step.terms, static=True)
@@ -20,7 +30,7 @@ def single_pass(step: Step, share: Share) -> LocalSums:
     def loss(terms: list[Term], batch: MicroBatch) -> tf.Tensor:
         return tf.add_n([term.over(counts[index]) for index, term in enumerate(terms)])
 
-    return step.backpropagate(share, loss)
+    return loss
 
 
 def _counts(step: Step, batch: MicroBatch) -> tf.Tensor:

@@ -1,7 +1,8 @@
 """Changes to a model's layers that last for one pass, so that the model saves as stock Keras.
 
 `Forward` applies one ordered list of them. The recipe's come first: `RandomDraws`, then those for
-batch norm. The layout's follow: `FlatProducts`, `ThinConvolutions`, `SharedTraces`, `Recompute`.
+batch norm. The layout's follow: `WholeBatchNorm`, `FlatProducts`, `ThinConvolutions`,
+`SharedTraces` and `Recompute`.
 """
 
 from collections import Counter

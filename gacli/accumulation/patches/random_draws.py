@@ -58,6 +58,8 @@ class RandomDraws:
             for layer in all_layers(model)
             if isinstance(layer, IMAGE_LAYERS) or DROP_PATH.search(type(layer).__name__)
         ]
+        for index, generator in enumerate(_own_generators(model, known=self.known_by_call)):
+            self._streams.setdefault(id(generator), f"own generator {index}")
         # Whether each draw has a batch axis. `trace_model` calls the model first, if it can with an
         # unknown batch size, and there a first axis of known size is not the batch.
         self._batched: dict[str, bool] = {}
@@ -148,6 +150,14 @@ class RandomDraws:
                 name = f"running layer {index}, seed {_seed_of(layer)}"
                 stack.enter_context(swapped(layer, "call", partial(as_running, name, layer.call)))
             yield
+
+
+def _own_generators(model: keras.Model, known: list[keras.Layer]) -> Iterator[Any]:
+    """The seed generators of the user's own layers. The probe checks how they use their draws."""
+    for layer in all_layers(model):
+        if not type(layer).__module__.startswith(("keras.", "keras_hub.")) and layer not in known:
+            attributes = vars(layer).values()
+            yield from (one for one in attributes if isinstance(one, keras.random.SeedGenerator))
 
 
 def _whole_numbers(stream: ExampleRng, shape: Any, minval: int, maxval: int) -> tf.Tensor:

@@ -42,8 +42,9 @@ class AccumulationConfig(Section):
 
 
 class BatchNormConfig(Section):
-    mode: Recipe[Literal["keep", "ghost", "freeze"]] = "keep"
-    """`ghost` normalises fixed groups of examples; `freeze` uses the stored statistics."""
+    mode: Recipe[Literal["batch", "keep", "ghost", "freeze"]] = "batch"
+    """What batch norm normalises by: the whole `batch` on any split, fixed `ghost` groups of
+    examples, the stored statistics (`freeze`), or each micro-batch (`keep`)."""
     group_size: Annotated[Recipe[Examples], Needs("mode", "ghost")] = 16
     """Consecutive examples per ghost group, on every layout."""
 
@@ -169,7 +170,13 @@ class Config(Section):
     """Compile with XLA. `auto` is a fixed rule about the model and the device."""
     recompute: Annotated[Layout[bool | Literal["auto"]], Tag.AFFECTS_MEMORY] = "auto"
     """Compute each repeated block again in the backward pass, which saves memory and takes time.
-    `auto` does so only if `accum_steps=auto` needs it."""
+    `auto` does so only if `accum_steps=auto` or the activation store needs it."""
+    activation_store: Annotated[
+        Layout[Literal["auto", "device", "host", "disk"]], Tag.AFFECTS_MEMORY, Tag.PER_HOST
+    ] = "auto"
+    """Where activations wait while batch norm takes the moments of a split batch."""
+    activation_dir: Annotated[Layout[Path | None], Tag.PER_HOST] = None
+    """The folder for `activation_store=disk`; by default `$TMPDIR`, else `/var/tmp`."""
     fast_layers: Layout[bool] = True
     """Run stock layers in faster forms, and trace blocks of one design only once."""
     allow_drift: Layout[bool] = False

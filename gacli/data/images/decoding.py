@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from gacli.cluster.layout import usable_cores
+from gacli.cluster.host import usable_cores
 from gacli.data.images.files import FORMATS, BadImage, PartlyUsable
 
 if TYPE_CHECKING:

@@ -1,8 +1,9 @@
-"""How TensorFlow runs a graph's loops and conditionals."""
+"""Private access to how TensorFlow runs a graph: its loops and conditionals, and oneDNN."""
 
 from contextlib import AbstractContextManager
 
 from tensorflow.python.ops import control_flow_util_v2
+from tensorflow.python.util import _pywrap_util_port
 
 from gacli.compat.variables import swapped
 
@@ -13,3 +14,8 @@ def bodies_as_functions() -> AbstractContextManager[None]:
     Otherwise they are merged into the graph, with six more nodes for each variable in each loop.
     """
     return swapped(control_flow_util_v2, "_DISABLE_LOWER_USING_SWITCH_MERGE", True)
+
+
+def uses_onednn() -> bool:
+    """Whether TensorFlow runs oneDNN's kernels, which depends on the CPU and on a variable."""
+    return _pywrap_util_port.IsMklEnabled()

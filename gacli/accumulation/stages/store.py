@@ -1,0 +1,123 @@
+"""Keeps the values that wait between stages outside the device: in host memory, or on disk."""
+
+import os
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Hashable
+from functools import cached_property
+from pathlib import Path
+from typing import IO, NamedTuple, Protocol
+
+import numpy as np
+
+from gacli.errors import GacliError
+
+# TensorFlow uses an array in place only if it starts at a multiple of this.
+_ALIGNMENT = 64
+
+
+class Store(Protocol):
+    """The replicas' threads call it at once, each with keys of its own."""
+
+    failure: GacliError | None
+    """Why a call failed. TensorFlow passes on only the text of a Python error."""
+
+    def put(self, key: Hashable, array: np.ndarray) -> None: ...
+
+    def get(self, key: Hashable, is_last: bool) -> np.ndarray:
+        """The array that was put under `key`. With `is_last`, the store forgets it."""
+
+
+class HostStore:
+    failure: GacliError | None = None
+
+    def __init__(self) -> None:
+        self._arrays: dict[Hashable, np.ndarray] = {}
+
+    def put(self, key: Hashable, array: np.ndarray) -> None:
+        # The array may share memory that belongs to TensorFlow's allocator.
+        self._arrays[key] = copy = _aligned(array.shape, array.dtype)
+        copy[...] = array
+
+    def get(self, key: Hashable, is_last: bool) -> np.ndarray:
+        return self._arrays.pop(key) if is_last else self._arrays[key]
+
+
+class _Extent(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+class DiskStore:
+    """Writes to one file in `folder` that has no name, so nothing is left if the process dies."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.failure: GacliError | None = None
+        self._lock = threading.Lock()
+        self._extents: dict[Hashable, _Extent] = {}
+        self._free: dict[int, list[int]] = defaultdict(list)
+        """The offsets of the gaps, by their size. A gradient fits the gap of its activation."""
+        self._end = 0
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile(dir=self._folder, buffering=0)
+
+    def put(self, key: Hashable, array: np.ndarray) -> None:
+        content = _bytes_of(np.ascontiguousarray(array))
+        try:
+            with self._lock:
+                descriptor, gaps = self._file.fileno(), self._free[array.nbytes]
+                offset = gaps.pop() if gaps else self._end
+                self._end = max(self._end, offset + array.nbytes)
+                self._extents[key] = _Extent(offset, array.shape, array.dtype)
+            done = 0
+            while done < array.nbytes:
+                done += os.pwrite(descriptor, content[done:], offset + done)
+        except OSError as error:
+            self.failure = GacliError(
+                f"Cannot store activations in {self._folder}: {error.strerror}. The checkpoints "
+                "are whole. Free some disk space or set activation_dir, then resume."
+            )
+            raise
+
+    def get(self, key: Hashable, is_last: bool) -> np.ndarray:
+        offset, shape, dtype = self._extents[key]
+        array = _aligned(shape, dtype)
+        content, done = _bytes_of(array), 0
+        while done < array.nbytes:
+            done += os.preadv(self._file.fileno(), [content[done:]], offset + done)
+        if is_last:
+            with self._lock:
+                del self._extents[key]
+                self._free[array.nbytes].append(offset)
+                if not self._extents:  # The next step's sizes may differ, so it starts afresh.
+                    self._free.clear()
+                    self._end = 0
+        return array
+
+
+def make_store(place: str, folder: Path | None = None) -> Store | None:
+    """The store for "host" or "disk", or None for "device"."""
+    if place == "disk":
+        return DiskStore(folder or default_folder())
+    return HostStore() if place == "host" else None
+
+
+def default_folder() -> Path:
+    # /tmp is often held in memory, and /var/tmp is not.
+    return Path(os.environ.get("TMPDIR") or "/var/tmp")
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = int(np.prod(shape)) * dtype.itemsize
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    return room[start : start + size].view(dtype).reshape(shape)
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
