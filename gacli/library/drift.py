@@ -1,7 +1,6 @@
 """Finds what keeps the model wrapper's weights from being those of the whole batch.
 
-Batch norm gets a warning, since most published image models have it. Anything else is refused
-unless `allow_drift` accepts it.
+Such a model is refused unless `allow_drift` accepts it or, for batch norm, `batch_norm="keep"`.
 """
 
 import warnings
@@ -29,33 +28,48 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(f"'{name}'" for name in names[:3]) + more
 
 
-def warn_of_batch_norm(
-    stateful: Sequence[keras.Layer], group_sizes: Sequence[int | None], rows: int | None
-) -> None:
-    """Name batch norm that follows the split. `rows` is the size of a replica's batch, if known."""
+def warn_of_kept_norms(stateful: Sequence[keras.Layer]) -> None:
     if norms := [layer.name for layer in stateful if isinstance(layer, BatchNormalization)]:
         warn(
             f"Batch norm ({listed(norms)}) takes its statistics from each batch, and not from "
             "the whole window, so the weights depend on the split. To avoid that, pass "
-            "batch_norm='ghost' or 'freeze'."
+            "batch_norm='batch'."
+        )
+
+
+def batch_norm_reasons(
+    trace: ModelTrace, mode: str, group_sizes: Sequence[int | None], rows: int | None
+) -> Iterator[str]:
+    """Name batch norm that follows the split. `rows` is the size of a replica's batch, if known."""
+    norms = (one for one in trace.stateful_layers if isinstance(one, BatchNormalization))
+    if mode != "keep" and (names := [one.name for one in norms if one not in trace.cuttable_norms]):
+        yield (
+            f"The whole window cannot reach batch norm ({listed(names)}) that is called in a loop, "
+            "a conditional or a tf.function, or has renorm or a `call` of its own."
         )
     if cut := [size for size in group_sizes if size and rows and rows % size]:
-        warn(
+        yield (
             f"A replica's batch has {rows} examples, which is not a multiple of batch norm's "
-            f"group_size={cut[0]}, so the weights depend on the split."
+            f"group_size={cut[0]}."
         )
 
 
 def check_split(
-    forward: Forward, trace: ModelTrace, data: Any, *, allow_drift: bool, probe_losses: bool
+    forward: Forward,
+    trace: ModelTrace,
+    known: Sequence[str],
+    data: Any,
+    *,
+    allow_drift: bool,
+    probe_losses: bool,
 ) -> None:
     """Refuse losses and other layers that follow the split, or warn of them if that is allowed.
 
-    `data` is an eager batch, or None if there is none. `probe_losses` says that the losses were
-    declared to be means, and so have not been probed yet.
+    `known` are reasons that have been found already. `data` is an eager batch, or None if there is
+    none. `probe_losses` says that the losses were declared to be means, and so were not probed.
     """
     of_losses = _loss_reasons(forward, data) if probe_losses and data is not None else ()
-    if not (reasons := " ".join([*of_losses, *_layer_reasons(forward, trace, data)])):
+    if not (reasons := " ".join([*known, *of_losses, *_layer_reasons(forward, trace, data)])):
         return
     if not allow_drift:
         raise ValueError(

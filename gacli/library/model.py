@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.optimizers import LossScaleOptimizer
 
 from gacli.accumulation.arguments import one_of, positive_float, positive_int
 from gacli.accumulation.forward import BatchNormMode
 from gacli.accumulation.objective import LossScope
-from gacli.compat.compiled import loss_trackers
 from gacli.compat.strategy import move_optimizer, scope_of, strategy_of_weights
 from gacli.compat.wrapper import ModelWrapper, as_tensors
+from gacli.library.in_stages import StagedStep
 from gacli.library.one_pass import OnePassStep
 from gacli.library.optimizer import (
     GradientAccumulateOptimizer,
@@ -29,7 +30,7 @@ from gacli.library.two_pass import TwoPassStep
 class _Training:
     """What a compiled wrapper builds on its first batch. Keras does not track what is in here."""
 
-    step: OnePassStep | TwoPassStep | None = None
+    step: OnePassStep | TwoPassStep | StagedStep | None = None
     keras_function: Callable[[Iterator[Any]], dict[str, Any]] | None = None
     """Keras's own train function, which calls `train_step`."""
     settings: tuple = ()
@@ -56,8 +57,11 @@ class GradientAccumulateModel(ModelWrapper):
         mixed_precision: Scale the loss dynamically. `compile` does so under `mixed_float16` anyway.
         use_agc: Apply `adaptive_clip_grad`, with `clip_factor` and `eps`, to each update.
         experimental_distributed_support: Ignored, since distribution always works.
-        batch_norm: "ghost" makes every `BatchNormalization` normalise groups of `group_size`
-            examples, "freeze" makes it use its stored statistics, and "keep" leaves it alone.
+        batch_norm: What every `BatchNormalization` normalises by: the whole window ("batch"),
+            groups of `group_size` examples ("ghost"), its stored statistics ("freeze"), or each
+            batch ("keep").
+        activation_store: Where activations wait while batch norm takes the window's moments:
+            "device", "host", "disk" or "auto".
         seed: For dropout and noise. By default it follows `keras.utils.set_random_seed`.
         loss_scope: "example" says that the losses are sums or means over examples, which take one
             pass. "batch" gives them the whole window's outputs at once, which is right for any
@@ -78,11 +82,12 @@ class GradientAccumulateModel(ModelWrapper):
         outputs: Any = None,
         *,
         model: keras.Model | None = None,
-        batch_norm: BatchNormMode = "keep",
+        batch_norm: BatchNormMode = "batch",
         group_size: int = 16,
         seed: int | None = None,
         loss_scope: Literal["auto"] | LossScope = "auto",
         allow_drift: bool = False,
+        activation_store: str = "auto",
         **kwargs: Any,
     ) -> None:
         model = _plain_model(model, inputs, outputs)
@@ -99,6 +104,8 @@ class GradientAccumulateModel(ModelWrapper):
         self.seed = random.getrandbits(32) if seed is None else seed
         self.loss_scope = one_of("loss_scope", loss_scope, ("auto", *get_args(LossScope)))
         self.allow_drift = allow_drift
+        places = "auto", "device", "host", "disk"
+        self.activation_store = one_of("activation_store", activation_store, places)
         self._training = _Training()
 
     @classmethod
@@ -171,6 +178,11 @@ class GradientAccumulateModel(ModelWrapper):
         data = as_tensors(data)
         if self._training.step is None:  # The caller is a custom loop, and not `fit`.
             tf.distribute.get_replica_context().merge_call(lambda _: self._prepare_for(data))
+        if isinstance(self._training.step, StagedStep):
+            raise ValueError(
+                "Batch norm over the whole window needs all its batches, so `train_step` cannot "
+                "run it. Call `fit` or `train_on_batch`, or pass batch_norm='ghost' or 'keep'."
+            )
         if not isinstance(self._training.step, OnePassStep):
             raise ValueError(
                 "A loss over the whole batch takes two passes, which `train_step` cannot run. "
@@ -182,14 +194,16 @@ class GradientAccumulateModel(ModelWrapper):
     def _train_on_next(self, iterator: Iterator[Any]) -> dict[str, Any]:
         """The train function. It looks at each iterator's first batch before Keras traces it."""
         training = self._training
-        if training.iterator() is not iterator or isinstance(training.step, TwoPassStep):
+        if training.iterator() is not iterator or isinstance(
+            training.step, TwoPassStep | StagedStep
+        ):
             batches = self._next_batches(iterator)
             if training.iterator() is not iterator:
                 self._prepare_for(
                     self.distribute_strategy.experimental_local_results(batches[0])[0]
                 )
                 training.iterator = weakref.ref(iterator)
-            if isinstance(training.step, TwoPassStep):
+            if isinstance(training.step, TwoPassStep | StagedStep):
                 return [training.step.add(batch, self.accum_steps) for batch in batches][-1]
             iterator = iter(batches)
         assert training.keras_function is not None
@@ -229,7 +243,7 @@ class GradientAccumulateModel(ModelWrapper):
     def get_config(self) -> dict[str, Any]:
         names = (
             "accum_steps mixed_precision use_agc clip_factor eps batch_norm group_size seed "
-            "loss_scope allow_drift name"
+            "loss_scope allow_drift activation_store name"
         )
         config = {name: getattr(self, name) for name in names.split()}
         return config | {"model": keras.saving.serialize_keras_object(self.model)}
@@ -252,7 +266,7 @@ class _CloseWindow(keras.callbacks.Callback):
     def __init__(self, wrapper: GradientAccumulateModel) -> None:
         super().__init__()
         self._wrapper = wrapper
-        self._losses: dict[str, float] = {}
+        self._figures: dict[str, Any] = {}
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._close()
@@ -260,15 +274,15 @@ class _CloseWindow(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._close()
         if logs is not None:
-            logs.update({name: loss for name, loss in self._losses.items() if name in logs})
-        self._losses = {}
+            logs.update({name: value for name, value in self._figures.items() if name in logs})
+        self._figures = {}
 
     def _close(self) -> None:
-        """A loss over the whole batch is known only now, after `fit` has taken the epoch's logs."""
+        """Some steps know the last window's figures only now, after `fit` has taken its logs."""
         self._wrapper.flush()
-        if self._wrapper.resolved_loss_scope == "batch" and not self._losses:
-            overall, by_output = loss_trackers(self._wrapper)
-            self._losses = {one.name: float(one.result()) for one in (overall, *by_output)}
+        if not (isinstance(self._wrapper._training.step, OnePassStep) or self._figures):
+            results = self._wrapper.get_metrics_result().items()
+            self._figures = {name: np.asarray(value).tolist() for name, value in results}
 
 
 def _plain_model(model: Any, inputs: Any, outputs: Any) -> keras.Model:

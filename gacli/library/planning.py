@@ -23,6 +23,7 @@ from gacli.compat.strategy import (
 )
 from gacli.compat.wrapper import is_symbolic
 from gacli.library import drift
+from gacli.library.in_stages import StagedStep
 from gacli.library.one_pass import OnePassStep
 from gacli.library.two_pass import TwoPassStep
 
@@ -58,7 +59,7 @@ def loss_scopes(wrapper: "GradientAccumulateModel", batch: Any) -> list[LossScop
 
 def make_step(
     wrapper: "GradientAccumulateModel", batch: Any, scopes: list[LossScope]
-) -> OnePassStep | TwoPassStep:
+) -> OnePassStep | TwoPassStep | StagedStep:
     """`wrapper` is built, and `batch` is one replica's part."""
     strategy = wrapper.distribute_strategy
     replicas = strategy.num_replicas_in_sync
@@ -86,22 +87,27 @@ def make_step(
         synchronized = synchronized_layers(wrapper.model) if spans_replicas else []
 
         is_split = wrapper.accum_steps * replicas > 1
-        kind = TwoPassStep if is_split and forward.losses.couples_examples else OnePassStep
-        step = kind(forward, update, trace, synchronized, has_fixed_size)
+        arguments = forward, update, trace, synchronized, has_fixed_size
+        step: OnePassStep | TwoPassStep | StagedStep
+        if is_split and wrapper.batch_norm == "batch" and trace.cuttable_norms:
+            step = StagedStep(*arguments, place=wrapper.activation_store)
+        elif is_split and forward.losses.couples_examples:
+            step = TwoPassStep(*arguments)
+        else:
+            step = OnePassStep(*arguments)
 
     if is_split:
+        ghost = wrapper.batch_norm == "ghost"
+        sizes = [wrapper.group_size if ghost else one.group_size for one in forward.ghost_layers]
+        of_norms = drift.batch_norm_reasons(trace, wrapper.batch_norm, sizes, _static_rows(batch))
         options = {
             "allow_drift": wrapper.allow_drift,
             "probe_losses": wrapper.loss_scope == "example",
         }
-        _eagerly(partial(drift.check_split, forward, trace, **options), batch)
-        exact = synchronized if wrapper.accum_steps == 1 else []
-        ghost = wrapper.batch_norm == "ghost"
-        drift.warn_of_batch_norm(
-            [layer for layer in trace.stateful_layers if layer not in exact],
-            [wrapper.group_size if ghost else one.group_size for one in forward.ghost_layers],
-            _static_rows(batch),
-        )
+        _eagerly(partial(drift.check_split, forward, trace, list(of_norms), **options), batch)
+        if wrapper.batch_norm == "keep":
+            exact = synchronized if wrapper.accum_steps == 1 else []
+            drift.warn_of_kept_norms([one for one in trace.stateful_layers if one not in exact])
     if not update.weights:
         drift.warn("The model does not have any trainable weights.")
     if paths := [variable.path for variable in forward.losses.variables if variable.trainable]:

@@ -151,7 +151,11 @@ class Jitter(layers.Layer):
 
     def call(self, inputs, training=False):
         self.calls.update_state(1.0)
-        noise = keras.random.normal(ops.shape(inputs), seed=self.seed_generator) if training else 0
+        noise = (
+            keras.random.truncated_normal(ops.shape(inputs), seed=self.seed_generator)
+            if training
+            else 0
+        )
         return inputs * (1 + noise)
 
 
@@ -162,7 +166,7 @@ def test_other_layers_draw_and_move_their_state_once_for_each_batch(eager):
     def build():
         return segmenter(layers.BatchNormalization(momentum=0.5), Jitter())
 
-    model = GradientAccumulateModel.wrap(build(), 3, allow_drift=True)
+    model = GradientAccumulateModel.wrap(build(), 3, batch_norm="keep", allow_drift=True)
     model.compile(optimizers.SGD(1.0), "dice", run_eagerly=eager)
     assert fit(model, X[:12], MASKS[:12], 4).history["calls"] == [3]
 

@@ -369,7 +369,8 @@ def test_synchronized_batch_norm_spans_uneven_and_empty_replicas(loss):
         )
 
     with scope(2):
-        model = wrapped("model", build(), optimizers.SGD(0.1), 1, loss)
+        model = GradientAccumulateModel.wrap(build(), batch_norm="keep")
+        model.compile(optimizers.SGD(0.1), loss)
     reference = build()
     reference.compile(optimizers.SGD(0.1), loss, run_eagerly=True)
     with warnings.catch_warnings():
@@ -380,11 +381,15 @@ def test_synchronized_batch_norm_spans_uneven_and_empty_replicas(loss):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
-    [({}, r"Batch norm \('norm'\).*'ghost'"), ({"batch_norm": "ghost"}, "4 examples.*size=16")],
+    ("mode", "outcome"),
+    [
+        ("keep", lambda: pytest.warns(UserWarning, match=r"Batch norm \('norm'\).*'batch'")),
+        ("ghost", lambda: pytest.raises(ValueError, match=r"4 examples.*size=16.*allow_drift")),
+    ],
 )
-def test_batch_norm_that_depends_on_the_split_is_named(options, message):
-    model = GradientAccumulateModel.wrap(mlp(layers.BatchNormalization(name="norm")), 2, **options)
+def test_batch_norm_that_depends_on_the_split_is_named(mode, outcome):
+    plain = mlp(layers.BatchNormalization(name="norm"))
+    model = GradientAccumulateModel.wrap(plain, 2, batch_norm=mode)
     model.compile("sgd", "mse", run_eagerly=True)
-    with pytest.warns(UserWarning, match=message):
+    with outcome():
         model.train_on_batch(X[:4], Y[:4])
