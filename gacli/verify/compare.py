@@ -11,7 +11,13 @@ import numpy as np
 
 from gacli.config.batch import BatchPlan, ceil_div
 from gacli.config.schema.optimizers import OptimizerConfig
-from gacli.config.schema.root import AccumulationConfig, Config, ProfileConfig, ScheduleConfig
+from gacli.config.schema.root import (
+    AccumulationConfig,
+    Config,
+    ProfileConfig,
+    ScheduleConfig,
+    VerifyConfig,
+)
 from gacli.config.schema.section import Target
 from gacli.config.schema.strategy import StrategyConfig
 from gacli.config.schema.tracker import TrackerConfig
@@ -93,11 +99,8 @@ class _Verifier:
                     "depends on another's. Set strategy.shard_optimizer=false."
                 )
                 return False
-        if invariant and self._gradients_agree(own, reference):
-            self.report(
-                "PASS: the gradients agree, so the drift is rounding that training magnified, as "
-                "Adam does where a true gradient is zero."
-            )
+        if invariant and (cause := self._rounding(own, reference)):
+            self.report(f"PASS: the gradients agree{cause}.")
             return True
         culprit = call_in_child(
             "gacli.verify.culprit:find_culprit", reference.config, str(reference.path)
@@ -135,29 +138,54 @@ class _Verifier:
         other = finer.accum_steps if finer else (one.accum_steps + 1) // 2
         return own, self._run(_on_one_device(own.config, other))
 
-    def _gradients_agree(self, own: _Run, reference: _Run) -> bool:
+    def _rounding(self, own: _Run, reference: _Run) -> str | None:
+        """Say which rounding explains a drift over the limit, or return None if it is a fault."""
+        self.report("That is over the limit, so the gradients are compared too.")
+        if self._gradients_agree(own, reference, in_float64=False):
+            return (
+                ", so the drift is rounding that training magnified, as Adam does where a true "
+                "gradient is zero"
+            )
+        self.report("Rounding would vanish in float64 and a fault would stay, so that is tried.")
+        try:
+            agree = self._gradients_agree(own, reference, in_float64=True)
+        except (_Failed, OutOfMemory) as error:
+            if self.stop.requested:
+                raise
+            self.report(f"The model cannot run in float64: {error}")
+            return None
+        cause = " in float64, so the drift is rounding that the model magnified, as deep nets do"
+        return cause if agree else None
+
+    def _gradients_agree(self, own: _Run, reference: _Run, in_float64: bool) -> bool:
         """Compare gradients at fixed weights, where no optimizer can magnify rounding.
 
         The weights are trained ones, since a branch that starts at zero has no gradient inside it.
         """
         probe = OptimizerConfig.model_validate({"_target_": f"{PROBE_MODULE}.GradientProbe"})
         changes = {"optimizer": probe, "schedule": ScheduleConfig()}
-        self.report("That is over the limit, so the gradients are compared too.")
+        if in_float64:  # It is slow, and has no rounding that further steps would have to outvote.
+            changes["verify"] = VerifyConfig(steps=1)
         # A worker on another host cannot read the file, and has the starting weights alone.
         start = None if own.config.strategy.resource_spec else reference.path
         first, second = (
-            self._run(run.config.model_copy(update=changes), start) for run in (own, reference)
+            self._run(run.config.model_copy(update=changes), start, in_float64).recorded
+            for run in (own, reference)
         )
-        drift = gradient_drift(first.recorded, second.recorded)
-        self._show("Distance between the gradients", drift)
-        return drift.is_within_limit
+        gradients, state = gradient_drift(first, second), weight_drift(first, second)
+        self._show("Distance between the gradients", gradients)
+        if state.overall:  # All that moves without an optimizer, such as batch norm's statistics.
+            self._show("Drift of the layers' own state", state)
+        return gradients.is_within_limit and state.is_within_limit
 
     def _show(self, title: str, drift: Drift) -> None:
         self.report(f"{title}: {drift.overall:.1e} (the limit is {LIMIT:.0e})")
         for layer, part in drift.worst(3):
             self.report(f"  {part:.1e}  {layer}")
 
-    def _run(self, config: Config, start_from: Path | None = None) -> _Run:
+    def _run(
+        self, config: Config, start_from: Path | None = None, in_float64: bool = False
+    ) -> _Run:
         scratch = Path(tempfile.mkdtemp(dir=self.scratch))
         folder, path = RunFolder(scratch / "run"), scratch / "probe.npz"
         probe = {
@@ -165,6 +193,7 @@ class _Verifier:
             "steps": config.verify.steps,
             "path": str(path),
             "start_from": start_from and str(start_from),
+            "in_float64": in_float64,
         }
         callbacks = (Target.model_validate(probe),)
         job = Job(

@@ -23,7 +23,9 @@ def find_culprit(config: Config, weights_file: str) -> str | None:
     half = config.batch_norm.group_size if mode == "ghost" else 3
     traced = trace_recipe(config, model, model, parts.data, 2 * half)
     trace = traced.trace
-    mixing = find_mixing(traced.forward, sample_batch(parts.data, 2 * half), cut=half)
+    # Batch norm mixes examples on purpose where it takes the whole batch.
+    forward = traced.forward.with_frozen_batch_norm() if mode == "batch" else traced.forward
+    mixing = find_mixing(forward, sample_batch(parts.data, 2 * half), cut=half)
     if mixing is None:
         return traced.loss_scope.mixing
     layer, advice = mixing.layer, remedy(mixing.layer, trace, mode)

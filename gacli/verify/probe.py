@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from gacli.accumulation.objective import loss_variables
-from gacli.compat.layers import all_layers
+from gacli.compat.layers import all_layers, compute_in_float64
 from gacli.models.lora import Adapter, changing_weights
 from gacli.training.trainer import Interrupted
 
@@ -38,8 +38,11 @@ class Probe(keras.callbacks.Callback):
     starts from the weights at which that one ended.
     """
 
-    def __init__(self, steps: int, path: str, start_from: str | None = None) -> None:
+    def __init__(
+        self, steps: int, path: str, start_from: str | None = None, in_float64: bool = False
+    ) -> None:
         super().__init__()
+        self._in_float64 = in_float64
         self._steps, self._path, self._start_from = steps, Path(path), start_from
         self._done = 0
         self._recorded: dict[str, np.ndarray] = {}
@@ -49,8 +52,10 @@ class Probe(keras.callbacks.Callback):
             with np.load(self._start_from) as earlier:
                 for name, weight in self._named(self._weights).items():
                     weight.assign(earlier[f"end/{name}"])
-        elif self._path.parent.exists():
+        if self._path.parent.exists():
             self._record_weights("start")
+        if self._in_float64:  # The step is traced only after this hook.
+            compute_in_float64(self.model)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
@@ -70,8 +75,7 @@ class Probe(keras.callbacks.Callback):
     def _write(self) -> None:
         if not self._path.parent.exists():  # A worker on another host.
             return
-        if not self._start_from:
-            self._record_weights("end")
+        self._record_weights("end")
         scratch = self._path.with_name(f"{os.getpid()}.npz")  # Local workers all write the same.
         np.savez(scratch, allow_pickle=False, steps=np.array(self._done), **self._recorded)
         scratch.replace(self._path)

@@ -81,15 +81,22 @@ NORMALISED = [
 
 
 @pytest.mark.slow
-def test_stock_batch_norm_is_named_with_its_remedy(gacli):
-    done = gacli("verify", *NORMALISED)
+def test_batch_norm_on_each_micro_batch_is_named_with_its_remedy(gacli):
+    done = gacli("verify", *NORMALISED, "batch_norm.mode=keep")
     assert done.code == 1
-    assert "'norm' (BatchNormalization) mixes examples. Set batch_norm.mode=ghost" in done.output
+    assert "'norm' (BatchNormalization) mixes examples. Set batch_norm.mode=batch" in done.output
+
+
+@pytest.mark.slow
+def test_rounding_that_a_deep_net_magnifies_is_told_from_a_fault_in_float64(gacli):
+    model = "model._target_=tests.training.watchers.model_that_magnifies_rounding"
+    done = gacli("verify", *SMALL, model, "accum_steps=4", "verify.steps=2")
+    assert done.code == 0 and "the gradients agree in float64" in done.output, done.output
 
 
 @pytest.mark.slow
 def test_rounding_that_adam_magnifies_is_no_failure(gacli):
-    done = gacli("verify", *NORMALISED, "batch_norm.mode=ghost", "optimizer.epsilon=1e-12")
+    done = gacli("verify", *NORMALISED, "optimizer.epsilon=1e-12")
     assert done.code == 0, done.output
     assert drift_in(done.output) > 1e-4
     assert "the gradients agree" in done.output

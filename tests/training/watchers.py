@@ -104,3 +104,12 @@ class NoticesFastLayers(keras.layers.Layer):
 def model_that_notices_fast_layers(input_shape, classes):
     head = [keras.layers.Dense(classes), NoticesFastLayers()]
     return keras.Sequential([keras.Input(input_shape), keras.layers.Flatten(), *head])
+
+
+def model_that_magnifies_rounding(input_shape, classes):
+    """Each block multiplies a small difference in its inputs many times over."""
+    layers = [keras.Input(input_shape), keras.layers.Flatten()]
+    for _ in range(4):
+        norm = keras.layers.BatchNormalization(gamma_initializer=keras.initializers.Constant(20))
+        layers += [keras.layers.Dense(16, use_bias=False), norm, keras.layers.Activation("tanh")]
+    return keras.Sequential([*layers, keras.layers.Dense(classes)])
