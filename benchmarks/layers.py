@@ -32,8 +32,10 @@ def normalised_cnn(input_shape, classes):
     return keras.Sequential([keras.Input(input_shape), *convolved, *head])
 
 
-def warm(*overrides, stock_dropout=False):
-    config = compose([*overrides, "global_batch_size=128", "accum_steps=8", "max_steps=9999"])
+def warm(*overrides, stock_dropout=False, steps=STEPS):
+    is_sized = any(key.startswith("global_batch_size=") for key in overrides)
+    split = () if is_sized else ("global_batch_size=128", "accum_steps=8")
+    config = compose([*overrides, *split, "max_steps=9999"])
     stock = mock.patch.object(RandomDraws, "drawing_for", lambda *_: contextlib.nullcontext())
     dist = connect(config)
     with stock if stock_dropout else contextlib.nullcontext():
@@ -44,7 +46,7 @@ def warm(*overrides, stock_dropout=False):
             layout = plan_layout(config, assembly, compiled, batches, dist)
             step, pipeline, _ = build_step(config, assembly, layout, print)
         runner = StepRunner(layout, step, pipeline, assembly.data.train, print)
-        runner.run(range(STEPS))
+        runner.run(range(steps))
     return runner
 
 
@@ -61,7 +63,7 @@ def main():
         "dropout, `model=cnn`": (warm(*dropping), warm(*dropping, stock_dropout=True)),
         "ghost batch norm, that net with batch norm": (
             warm(*normalising, "batch_norm.mode=ghost"),
-            warm(*normalising),
+            warm(*normalising, "batch_norm.mode=keep"),
         ),
         "ghost batch norm, `model=resnet`": (
             warm("model=resnet"),
