@@ -144,5 +144,12 @@ def test_trimmed_quoted_or_respaced_text_is_no_loss(marked):
 def test_a_prompt_is_checked_too(load, tmp_path):
     codec = ChatCodec(load([chat("a", "b")], template=only("m.role != 'system'")).info)
     (tmp_path / "new.jsonl").write_text('{"system": "Be brief.", "prompt": "a"}')
-    with pytest.raises(UserError, match="line 1: the chat template leaves out the system text"):
+    with pytest.raises(
+        UserError, match=r"line 1: the chat template leaves out the system text .* remove that"
+    ):
         list(codec.prompts(str(tmp_path / "new.jsonl")))
+
+
+def test_a_part_is_omitted_under_any_of_its_names(marked):
+    record = chat("a", "b") | {"functions": [{"name": "add"}], "system_prompt": "Be brief."}
+    assert marked([record], template="plain", omit=["tools", "system"]) == ["a«b$»"]

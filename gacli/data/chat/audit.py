@@ -26,7 +26,6 @@ PROBE = "zq7probe"
 TOOLS = -1
 """Stands among the indices of a chat's messages for its tools."""
 
-_ANOTHER = "dataset.template to chatml, or to a Jinja file that shows it"
 _WORD = re.compile(r"\w+")
 
 
@@ -35,6 +34,17 @@ class Part(NamedTuple):
     texts: list[str]
     omitted_as: str | None = None
     """The name under which `dataset.omit` drops it."""
+
+
+class LeftOut(BadChat):
+    def __init__(self, part: Part, index: int, lost: str) -> None:
+        where = "its tools" if index == TOOLS else f"the {part.kind} of turn {index + 1}"
+        self.cause = f"the chat template leaves out {where} ({shown(lost)})."
+        without = f", or add {part.omitted_as} to dataset.omit" if part.omitted_as else ""
+        super().__init__(
+            f"{self.cause} Set dataset.template to chatml, or to a Jinja file that shows "
+            f"it{without}."
+        )
 
 
 class Audit:
@@ -64,7 +74,7 @@ class Audit:
                     else:
                         lost = part.texts[0]
                 if lost is not None:
-                    raise _left_out(part, index, lost)
+                    raise LeftOut(part, index, lost)
 
 
 def appears(piece: str, text: str) -> bool:
@@ -131,11 +141,3 @@ def _with_probe(chat: Chat, index: int, kind: str) -> Chat:
     else:
         message = message | {"content": message["content"].replace(END_THINK, PROBE + END_THINK, 1)}
     return replace(chat, messages=[*chat.messages[:index], message, *chat.messages[index + 1 :]])
-
-
-def _left_out(part: Part, index: int, lost: str) -> BadChat:
-    where = "its tools" if index == TOOLS else f"the {part.kind} of turn {index + 1}"
-    without = f", or add {part.omitted_as} to dataset.omit" if part.omitted_as else ""
-    return BadChat(
-        f"the chat template leaves out {where} ({shown(lost)}). Set {_ANOTHER}{without}."
-    )

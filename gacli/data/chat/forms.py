@@ -80,8 +80,9 @@ class ChatReader:
     def __init__(self, omit: Collection[str] = (), *, is_legacy: bool = False) -> None:
         """`omit` and `is_legacy` are `dataset.omit` and `dataset.legacy_reading`."""
         self._omit, self._is_legacy = {name.lower() for name in omit}, is_legacy
-        if self._omit.intersection(REASONING_FIELDS):
-            self._omit.update(REASONING_FIELDS)
+        for synonyms in (REASONING_FIELDS, _SYSTEMS, ("tools", "functions")):
+            if self._omit.intersection(synonyms):
+                self._omit.update(synonyms)
         self.unread: set[str] = set()
         self.of_turns: set[str] = set()
         """The fields of messages that only a template can have a use for."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from gacli.data.chat.audit import PROBE, TOOLS, Audit, appears
+from gacli.data.chat.audit import PROBE, TOOLS, Audit, LeftOut, appears
 from gacli.data.chat.messages import (
     END_THINK,
     THINK,
@@ -106,7 +106,10 @@ class ReplyFinder:
         roles = [message["role"] for message in chat.messages]
         last = max((n for n, role in enumerate(roles) if role == "user"), default=0)
         needed = [n for n, role in enumerate(roles) if n >= last or role in ("system", "user")]
-        self._require_shown(chat, [TOOLS, *needed], text, render, is_trained=False)
+        try:
+            self._require_shown(chat, [TOOLS, *needed], text, render, is_trained=False)
+        except LeftOut as error:
+            raise BadChat(f"{error.cause} The run keeps its template, so remove that.") from error
         return text
 
     def whole(self, chat: Chat, limit: int) -> Rendered:

@@ -110,7 +110,7 @@ def add_adapters(
     """
     layers, head = targets.linear_layers(model), targets.find_head(model)
     indices = {name: index for index, name in enumerate(layers)}
-    tables, rows = targets.token_tables(model, head), {}
+    tables, rows = targets.token_tables(model, head), dict[str, peft.TokenRows]()
     if config.path:
         starts, rows, dropout = peft.read_adapter(config, model, layers, tables, family)
     else:
