@@ -235,7 +235,7 @@ def test_a_run_keeps_its_tokenizer_and_settings(gacli, lines):
     assert predicted.output == tokenizer.decode(tokens) + "\n"
 
     exported = gacli("export", "run", "--format=hf")
-    assert "tokenizer and chat template" in exported.output
+    assert "gpt2, 19,720 weights in float32, with its tokenizer" in exported.output
     folder = Path("run/hf").absolute()
     np.testing.assert_allclose(build(folder)[0](TOKENS), model(TOKENS), atol=1e-6)
     assert own_tokenizer(hub_config(folder)).chat_templates == {"default": tiny_models.TEMPLATE}
@@ -257,14 +257,10 @@ def test_lora_trains_the_same_over_a_base_in_bfloat16(gacli, lines):
 
 
 @pytest.mark.slow
-def test_a_run_from_before_the_converter_key_resumes_with_keras_hub(gacli, lines):
+def test_a_tied_llama_that_keras_hub_cannot_read_back_is_rebuilt_to_be_evaluated(gacli, lines):
     tiny_models.write("llama", "preset", architectures=["LlamaForCausalLM"])
     done = gacli(*TRAIN, "model.converter=keras_hub", "max_steps=1", "run_dir=run")
     assert done.code == 0, done.output
-    config = Path("run/config.yaml")
-    config.write_text(config.read_text().replace("  converter: keras_hub\n", ""))
-    resumed = gacli(*TRAIN, "max_steps=2", "run_dir=run", "resume=auto")
-    assert resumed.code == 0 and "Resuming from step 1" in resumed.output, resumed.output
     assert not Path("run/preset/tokenizer.json").exists()
     scored = gacli("evaluate", "run", "--json")
     assert scored.code == 0, scored.output

@@ -231,7 +231,8 @@ class Decoder(NativeFamily[ConfigT]):
 
     def export(self, model: keras.Model, folder: Path, length: int) -> str:
         self.write(folder, {}, {tensor.name: tensor.read() for tensor in self.tensors(model)})
-        return f"{self.preset.model_type}, {model.count_params():,} weights in float32"
+        weights = f"{model.count_params():,} weights in float32"
+        return f"{self.preset.model_type}, {weights}, with its tokenizer"
 
     def _load(self, model: keras.Model) -> None:
         # A model that was saved without its head has no prefix.
