@@ -45,7 +45,7 @@ COMPILED = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parts:
+class Assembly:
     task: Task
     problem: Problem
     data: Data
@@ -80,7 +80,7 @@ def assemble(
     announce: Callable[[str], None] = lambda message: None,
     kept_preset: Path | None = None,
     commit: str | None = None,
-) -> Parts:
+) -> Assembly:
     """Build the data, the model and the objective. Call it inside the strategy's scope.
 
     `announce` is told before slow work starts. A run that resumes gives the folder of its copy of
@@ -98,17 +98,19 @@ def assemble(
     lora, start = adapt(model, config, problem, family)
     freeze(model, config.model.freeze)
 
-    parts = with_objective(config, task, problem, model, outputs, data, lora)
+    assembly = with_objective(config, task, problem, model, outputs, data, lora)
     notices = (
         summary(config, data),
-        *parts.data.notices,
+        *assembly.data.notices,
         *([lora.describe()] if lora else []),
-        *_unreported(parts.whole_set_metrics, config, data),
+        *_unreported(assembly.whole_set_metrics, config, data),
         *unloadable,
         *(family.notices if family else []),
         *([COMPILED] if model.compiled else []),
     )
-    return replace(parts, data=replace(parts.data, notices=notices), family=family, start=start)
+    return replace(
+        assembly, data=replace(assembly.data, notices=notices), family=family, start=start
+    )
 
 
 def with_objective(
@@ -119,11 +121,11 @@ def with_objective(
     outputs: OutputSpec,
     data: Data,
     lora: Lora | None = None,
-) -> Parts:
+) -> Assembly:
     """Give a model the task's wrapper, loss and metrics. `gacli evaluate` starts from here."""
     whole, outputs, data = task.wrap(model, problem, outputs, data, lora)
     measured = objective(config.task, outputs, problem, sample(data)[1])
-    return Parts(
+    return Assembly(
         task=task,
         problem=problem,
         data=replace(data, notices=(*data.notices, *measured.notices)),
@@ -154,11 +156,11 @@ def reported_metrics(config: Config) -> tuple[list[str], tuple[str, ...], bool]:
     """For a sweep: the metrics beside the loss, those that only validation reports, and whether
     there is a validation split."""
     tf.config.set_visible_devices([], "GPU")
-    parts = assemble(config)
+    assembly = assemble(config)
     return (
-        list(metric_results(parts.metrics)),
-        parts.whole_set_metrics,
-        parts.data.validation is not None,
+        list(metric_results(assembly.metrics)),
+        assembly.whole_set_metrics,
+        assembly.data.validation is not None,
     )
 
 
@@ -175,7 +177,7 @@ def starting_model(
 def adapt(
     model: keras.Model, config: Config, problem: Problem, family: Family | None
 ) -> tuple[Lora | None, dict[str, str]]:
-    """Add any adapters. Also returns `Parts.start`."""
+    """Add any adapters. Also returns `Assembly.start`."""
     needs_base = config.lora.is_on or config.task.has_reference
     start = {BASE_MODEL: weights_digest(model.weights)} if needs_base else {}
     if not config.lora.is_on:

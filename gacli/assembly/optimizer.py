@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import keras
 
-from gacli.assembly.build import Parts
+from gacli.assembly.build import Assembly
 from gacli.assembly.schedule import Schedule
 from gacli.compat.layers import sublayers
 from gacli.compat.optimizer_groups import Rates, set_rates
@@ -16,15 +16,15 @@ from gacli.errors import UserError
 from gacli.models.instantiate import resolved
 
 
-def resolve_learning_rate(config: Config, parts: Parts) -> tuple[Config, str | None]:
+def resolve_learning_rate(config: Config, assembly: Assembly) -> tuple[Config, str | None]:
     """Replace `optimizer.learning_rate=auto` by a number, and say what the rate is."""
     if not has_auto_rate(config):
         rate = config.optimizer.arguments.get("learning_rate")
         return config, f"The learning rate is {rate:g}." if isinstance(rate, int | float) else None
     rate, job = default_rate(
         config,
-        reads_text=parts.data.info.vocabulary_size is not None,
-        trains_base=config.task.scores_tokens or not _has_frozen_base(parts.saved_model),
+        reads_text=assembly.data.info.vocabulary_size is not None,
+        trains_base=config.task.scores_tokens or not _has_frozen_base(assembly.saved_model),
     )
     return with_rate(config, rate), f"The learning rate is {rate:g}, the default for {job}."
 

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from gacli.assembly.position import Position
-from gacli.config.metric_direction import direction_of
+from gacli.config.metric_names import direction_of
 from gacli.config.schema import Config
 from gacli.config.schema.schedule import ScheduleConfig, share_of
 from gacli.errors import UserError

@@ -8,8 +8,8 @@ import hydra.utils
 
 from gacli.config.schema.datasets import SCHEMAS
 from gacli.config.schema.datasets.base import DatasetConfig
-from gacli.data.base import Data, DataInfo, Request, Split, Tokenizer
-from gacli.data.targets import TargetCodec
+from gacli.data.base import Data, DataInfo, Split, Tokenizer
+from gacli.data.targets import Request, TargetCodec
 
 __all__ = ["Data", "DataInfo", "Split", "Tokenizer", "load"]
 

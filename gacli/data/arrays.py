@@ -10,13 +10,13 @@ import numpy as np
 from gacli.config.schema.datasets.base import DatasetConfig
 from gacli.config.schema.datasets.python import ArraysConfig
 from gacli.data import checks, numpy_files
-from gacli.data.base import Data, DataInfo, Examples, Request, Split
+from gacli.data.base import Data, DataInfo, Examples, Split
 from gacli.data.checks import Converted
 from gacli.data.codec import Codec, NewInputs, Notify
 from gacli.data.holdout import Part, hold_out, whole
 from gacli.data.images import ImageCodec
 from gacli.data.splits import CHUNK_SIZE, digest, from_reader
-from gacli.data.targets import TargetCodec
+from gacli.data.targets import Request, TargetCodec
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
 

@@ -3,13 +3,10 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 import tensorflow as tf
-
-if TYPE_CHECKING:
-    from gacli.data.targets import TargetCodec
 
 # Inputs, targets, and sample weights or None. Inputs and targets may be nested.
 Examples = tuple[Any, Any, Any]
@@ -190,21 +187,3 @@ class EncoderTokenizer(Tokenizer, Protocol):
     @property
     def files(self) -> Mapping[str, bytes]:
         """What a run keeps of the encoder beside its weights, by relative path."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What a source needs to know beyond its own config."""
-
-    targets: "TargetCodec"
-    """The task's way of reading its targets."""
-    seed: int
-    """Chooses the examples that are held out."""
-    tokenizer: Tokenizer | None
-    """A pretrained model's tokenizer. Without one, text is read as bytes."""
-    saved: DataInfo | None
-    """An earlier run's class names, vocabularies and scaling, to use instead of learning them."""
-    announce: Callable[[str], None]
-    """Is told of slow work, such as a download, before it starts."""
-    warn: Callable[[str], None]
-    """Collects the data's `warnings`."""

@@ -11,11 +11,11 @@ import tensorflow as tf
 from gacli.config.schema.datasets.python import CustomDatasetConfig
 from gacli.data import checks
 from gacli.data.arrays import ZERO_WEIGHTS, Contents, describe
-from gacli.data.base import Data, DataInfo, Examples, Request, Split
+from gacli.data.base import Data, DataInfo, Examples, Split
 from gacli.data.holdout import Part, hold_out, whole
 from gacli.data.python_splits import ReadArrays, form_of, index_split, is_stream
 from gacli.data.splits import CHUNK_SIZE, Read, chunks, digest, from_reader
-from gacli.data.targets import TargetCodec
+from gacli.data.targets import Request, TargetCodec
 from gacli.errors import UserError
 from gacli.messages import counted
 

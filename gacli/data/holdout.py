@@ -11,9 +11,10 @@ import numpy as np
 
 from gacli.config.schema.datasets.base import DatasetConfig
 from gacli.config.schema.datasets.records import RecordFileConfig
-from gacli.data.base import Request, Split
+from gacli.data.base import Split
 from gacli.data.partition import choose_folds, choose_held_out
 from gacli.data.splits import digest
+from gacli.data.targets import Request
 from gacli.errors import UserError
 from gacli.messages import counted
 from gacli.records import Shards, find_shards, find_splits

@@ -8,7 +8,7 @@ import numpy as np
 
 from gacli.config.schema.datasets.images import ImageFolderConfig
 from gacli.data import checks
-from gacli.data.base import Data, Examples, Request, Split
+from gacli.data.base import Data, Examples, Split
 from gacli.data.holdout import TRAIN_NAMES, VALIDATION_NAMES, Part, hold_out, whole
 from gacli.data.images.checks import check_images, list_problems
 from gacli.data.images.codec import ImageCodec
@@ -24,7 +24,7 @@ from gacli.data.images.files import (
 )
 from gacli.data.labels import Labels, note_near_twins
 from gacli.data.splits import digest, from_reader
-from gacli.data.targets import ClassCodec
+from gacli.data.targets import ClassCodec, Request
 from gacli.errors import UserError
 
 

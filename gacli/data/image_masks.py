@@ -7,7 +7,7 @@ import numpy as np
 
 from gacli.config.schema.datasets.images import ImageMasksConfig
 from gacli.data import checks
-from gacli.data.base import Data, Examples, Request, Split
+from gacli.data.base import Data, Examples, Split
 from gacli.data.holdout import Part, hold_out, whole
 from gacli.data.images.checks import check_images, list_problems
 from gacli.data.images.codec import ImageCodec
@@ -17,6 +17,7 @@ from gacli.data.masks.folders import Folders, find_splits, match_files
 from gacli.data.masks.scan import ScannedMasks
 from gacli.data.masks.targets import Masks
 from gacli.data.splits import digest, from_reader
+from gacli.data.targets import Request
 from gacli.errors import UserError
 
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from gacli.config.schema.datasets.python import CustomDatasetConfig, PickledDataConfig
-from gacli.data.base import Data, Request
+from gacli.data.base import Data
 from gacli.data.custom import open_custom
+from gacli.data.targets import Request
 from gacli.errors import UserError
 
 

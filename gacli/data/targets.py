@@ -9,7 +9,7 @@ training data goes into the `DataInfo`.
 import abc
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from gacli.config.schema.tasks import IGNORED_LABEL, TrainOn
 from gacli.data import checks
-from gacli.data.base import Data, DataInfo
+from gacli.data.base import Data, DataInfo, Tokenizer
 from gacli.data.codec import summarise
 from gacli.data.labels import Labels, listed, look_unique
 from gacli.errors import UserError
@@ -413,3 +413,21 @@ def _sorted_classes(labels: Labels) -> tuple[str, ...]:
     if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names):
         names.sort(key=int)
     return tuple(names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What a source needs to know beyond its own config."""
+
+    targets: TargetCodec
+    """The task's way of reading its targets."""
+    seed: int
+    """Chooses the examples that are held out."""
+    tokenizer: Tokenizer | None
+    """A pretrained model's tokenizer. Without one, text is read as bytes."""
+    saved: DataInfo | None
+    """An earlier run's class names, vocabularies and scaling, to use instead of learning them."""
+    announce: Callable[[str], None]
+    """Is told of slow work, such as a download, before it starts."""
+    warn: Callable[[str], None]
+    """Collects the data's `warnings`."""

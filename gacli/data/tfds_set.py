@@ -12,14 +12,14 @@ import tensorflow_datasets as tfds
 from gacli.config.schema.datasets.images import SlicedImagesConfig, TfdsConfig
 from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.data import checks
-from gacli.data.base import Data, DataInfo, Examples, Request, Split
+from gacli.data.base import Data, DataInfo, Examples, Split
 from gacli.data.holdout import VALIDATION_NAMES, Holdout, Part, hold_out
 from gacli.data.images.decoding import THREADS
 from gacli.data.images.files import BadImage
 from gacli.data.images.intensity import measures_bytes
 from gacli.data.masks.targets import Masks
 from gacli.data.splits import chunks, from_reader, is_held
-from gacli.data.targets import NextTokens
+from gacli.data.targets import NextTokens, Request
 from gacli.data.text import examples
 from gacli.data.text.codec import TextCodec
 from gacli.data.tfds.catalogue import builder_in_folder, prepared_builder

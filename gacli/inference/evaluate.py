@@ -14,7 +14,7 @@ import tensorflow as tf
 from gacli.accumulation.objective import loss_variables
 from gacli.assembly.build import (
     BASE_MODEL,
-    Parts,
+    Assembly,
     adapt,
     load_data,
     starting_model,
@@ -51,16 +51,16 @@ def evaluate(config: Config, model_path: Path, on_test: bool = False) -> Evaluat
         raise UserError("The run has no test split. Leave out --test, or add dataset.test_path.")
     data = replace(data, validation=data.test if on_test else data.validation, test=None)
     task = make_task(config.task)
-    parts = with_objective(config, task, trained.problem, trained.model, trained.outputs, data)
-    load_loss_weights(loss_variables(parts.loss, parts.model), model_path)
-    return _score(config, replace(parts, family=trained.family), trained, model_path, on_test)
+    assembly = with_objective(config, task, trained.problem, trained.model, trained.outputs, data)
+    load_loss_weights(loss_variables(assembly.loss, assembly.model), model_path)
+    return _score(config, replace(assembly, family=trained.family), trained, model_path, on_test)
 
 
 def _score(
-    config: Config, parts: Parts, trained: TrainedModel, model_path: Path, on_test: bool
+    config: Config, assembly: Assembly, trained: TrainedModel, model_path: Path, on_test: bool
 ) -> Evaluation:
     """Score as the run's validation does, but on the one device that holds the model."""
-    data, outputs = parts.data, parts.outputs
+    data, outputs = assembly.data, assembly.outputs
     split, notices = data.validation or data.train, [*data.notices, *data.warnings]
     if data.validation is None:
         notices.append("The run had no validation data, so these figures are of its training data.")
@@ -77,10 +77,10 @@ def _score(
     accum_steps = ceil_div(batch, trained.micro_batch_size)
     plan = BatchPlan(global_batch_size=batch, replicas=1, accum_steps=accum_steps)
     dist = _one_device()
-    metrics = [*parts.metrics, *counters]
+    metrics = [*assembly.metrics, *counters]
     was_trimmed = bool(RunFolder(model_path.parent).read_result().get("trim_padding"))
-    scorer = make_scorer(config, parts, metrics, plan, dist.accelerator, was_trimmed)
-    with closing(Evaluator(parts, scorer, plan, dist)) as evaluator:
+    scorer = make_scorer(config, assembly, metrics, plan, dist.accelerator, was_trimmed)
+    with closing(Evaluator(assembly, scorer, plan, dist)) as evaluator:
         load_start = partial(_starting_model, config, trained, RunFolder(model_path.parent))
         evaluator.prepare_task(lambda _: None, load_start, [split])
         scores, kept = evaluator.score_and_keep(split, keeps_outputs)
@@ -88,7 +88,7 @@ def _score(
     mistakes = None
     if finds_mistakes:
         indices = np.arange(split.size)
-        mistakes = find_mistakes(config, parts, split, indices, kept, model_path.name)
+        mistakes = find_mistakes(config, assembly, split, indices, kept, model_path.name)
     prefix = "test_" if on_test else "" if data.validation is None else "val_"
     return Evaluation(
         examples=split.size,
@@ -99,7 +99,7 @@ def _score(
         },
         notices=tuple(dict.fromkeys(notices)),
         mistakes=mistakes,
-        baseline=score_baseline(parts, scorer.forward.losses, {prefix: split}),
+        baseline=score_baseline(assembly, scorer.forward.losses, {prefix: split}),
     )
 
 

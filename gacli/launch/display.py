@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bar
 
+from gacli.config.metric_names import overall
 from gacli.launch.streams import discard_output, ignore_write_errors
-from gacli.runs.class_metrics import overall
 from gacli.runs.events import Event, LoggedMetrics, Notice, Progress, Started
 from gacli.safe_text import shown
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import tensorflow as tf
 
-from gacli.assembly.build import Parts
+from gacli.assembly.build import Assembly
 from gacli.compat.saving import as_os_error
 from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
@@ -30,7 +30,7 @@ _OUT_OF_MEMORY = re.compile(
 class StepMemory:
     """The error for a step that does not fit, and whether a segmentation fault would mean it."""
 
-    def __init__(self, config: Config, assembly: Parts, layout: Layout) -> None:
+    def __init__(self, config: Config, assembly: Assembly, layout: Layout) -> None:
         plan, data = layout.batches, assembly.data
         bytes_per_example = layout.traced.trace.bytes_per_example
         examples = max(split.size for split in (data.train, data.validation) if split)

@@ -18,7 +18,7 @@ from gacli.accumulation.patches.recompute import Recompute
 from gacli.accumulation.scoring import Scorer
 from gacli.accumulation.step import GradientMethod
 from gacli.accumulation.trimming import Trimming
-from gacli.assembly.build import Parts
+from gacli.assembly.build import Assembly
 from gacli.compat.layers import all_layers
 from gacli.config.auto_plan import AutoPlan
 from gacli.config.batch import BatchPlan
@@ -28,6 +28,7 @@ from gacli.layout.drift import Drift, find_drift
 from gacli.layout.memory import AutoChoice, MemoryPlanner
 from gacli.layout.sharding import can_shard
 from gacli.layout.stages import StagePlan, plan_stages
+from gacli.layout.token_plan import TokenPlan, with_example_tokens
 from gacli.layout.traced import TracedModel, required_blocks, trace_recipe
 from gacli.layout.trimming import choose_trimming
 from gacli.layout.xla import choose_xla, ignores_padded_rows, refuse_if_xla_is_required
@@ -35,7 +36,6 @@ from gacli.messages import counted
 from gacli.pipeline.blocks import InputPipeline
 from gacli.pipeline.cutting import Cutter
 from gacli.pipeline.example_order import ExampleOrder
-from gacli.pipeline.token_plan import TokenPlan, with_example_tokens
 from gacli.strategies.context import DistributedContext
 
 
@@ -161,7 +161,7 @@ class Layout:
 
 def plan_layout(
     config: Config,
-    assembly: Parts,
+    assembly: Assembly,
     compiled: keras.Model,
     batches: BatchPlan,
     dist: DistributedContext,
@@ -266,7 +266,7 @@ def _batch_norm_remark(config: Config, traced: TracedModel, stages: StagePlan | 
 
 def make_scorer(
     config: Config,
-    assembly: Parts,
+    assembly: Assembly,
     metrics: Sequence[keras.Metric],
     batches: BatchPlan,
     accelerator: str,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -21,22 +21,18 @@ from gacli.compat.strategy import (
     separate_collective_keys,
     strategy_of_weights,
 )
-from gacli.compat.wrapper import is_symbolic
+from gacli.compat.wrapper import ModelWrapper, is_symbolic
 from gacli.library import drift
 from gacli.library.in_stages import StagedStep
 from gacli.library.one_pass import OnePassStep
 from gacli.library.two_pass import TwoPassStep
-
-if TYPE_CHECKING:
-    from gacli.library.model import GradientAccumulateModel
-
 
 Result = TypeVar("Result")
 # The size of a stand-in batch along any axis whose own is unknown.
 STAND_IN_SIZE = 4
 
 
-def loss_scopes(wrapper: "GradientAccumulateModel", batch: Any) -> list[LossScope]:
+def loss_scopes(wrapper: ModelWrapper, batch: Any) -> list[LossScope]:
     """The scope of each compiled loss. `batch` is one replica's part."""
     losses = Losses(wrapper).objects
     if wrapper.loss_scope != "auto":
@@ -58,7 +54,7 @@ def loss_scopes(wrapper: "GradientAccumulateModel", batch: Any) -> list[LossScop
 
 
 def make_step(
-    wrapper: "GradientAccumulateModel", batch: Any, scopes: list[LossScope]
+    wrapper: ModelWrapper, batch: Any, scopes: list[LossScope]
 ) -> OnePassStep | TwoPassStep | StagedStep:
     """`wrapper` is built, and `batch` is one replica's part."""
     strategy = wrapper.distribute_strategy

@@ -9,7 +9,7 @@ import keras
 from gacli.config.schema.models import ApplicationConfig
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
-from gacli.models.pixels import as_rgb, resized
+from gacli.models.adapting import as_rgb, resized
 from gacli.models.spec import Problem, dropout
 
 # The image size that each network was trained at, where that is not 224.

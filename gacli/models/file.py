@@ -11,7 +11,7 @@ import keras
 from gacli.config.schema.models import FileConfig, ModelConfig
 from gacli.config.schema.section import Target
 from gacli.errors import UserError
-from gacli.models.precision import follow_global_policy
+from gacli.models.adapting import follow_global_policy
 from gacli.models.spec import Problem
 
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gacli.runs.class_metrics import overall
+from gacli.config.metric_names import overall
 from gacli.runs.files import strict_json
 from gacli.runs.mistakes import Mistakes
 from gacli.safe_text import shown

@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.accumulation.objective import Losses, overall_loss
-from gacli.assembly.build import Parts
+from gacli.assembly.build import Assembly
+from gacli.config.metric_names import overall
 from gacli.data.base import Split
 from gacli.data.splits import chunks
-from gacli.runs.class_metrics import overall
 from gacli.runs.evaluation import Baseline
 from gacli.tasks.base import Guess, Output
 from gacli.tasks.metrics import metric_results
@@ -30,14 +30,16 @@ class _Sample(NamedTuple):
     size: int
 
 
-def score_baseline(parts: Parts, losses: Losses, splits: Mapping[str, Split]) -> Baseline | None:
+def score_baseline(
+    assembly: Assembly, losses: Losses, splits: Mapping[str, Split]
+) -> Baseline | None:
     """Fit the task's trivial predictor to the training targets, and score it on `splits`.
 
     Each key of `splits` is the prefix of its figures. No variable changes, and no collective runs.
     """
-    outputs = parts.outputs
+    outputs = assembly.outputs
     with tf.device("CPU:0"):
-        training = _sample(parts.data.train).targets
+        training = _sample(assembly.data.train).targets
         found = [one.task.guess(one, one.targets_in(training)) for one in outputs]
         if len(guesses := [guess for guess in found if guess]) < len(outputs):
             return None
@@ -45,12 +47,12 @@ def score_baseline(parts: Parts, losses: Losses, splits: Mapping[str, Split]) ->
         is_sampled = False
         for prefix, split in splits.items():
             # Figures of a whole set depend on its size. Only held-out splits have them.
-            is_whole = bool(prefix and parts.score_whole_set)
+            is_whole = bool(prefix and assembly.score_whole_set)
             sample = _sample(split, is_whole, math.inf if guesses[0].score else _values(outputs))
             if guesses[0].score:
-                scores = _own_scores(parts, guesses[0], sample, is_whole)
+                scores = _own_scores(assembly, guesses[0], sample, is_whole)
             else:
-                scores = _score_constant(parts, losses, guesses, sample, is_whole)
+                scores = _score_constant(assembly, losses, guesses, sample, is_whole)
             metrics |= {prefix + name: scores[name] for name in overall(scores)}
             is_sampled |= sample.size < split.size
     predictor = " and ".join(dict.fromkeys(guess.description for guess in guesses))
@@ -88,20 +90,22 @@ def _rows(arrays: Any, indices: np.ndarray) -> Any:
     return tf.nest.map_structure(lambda one: None if one is None else one[indices], arrays)
 
 
-def _own_scores(parts: Parts, guess: Guess, sample: _Sample, is_whole: bool) -> dict[str, float]:
+def _own_scores(
+    assembly: Assembly, guess: Guess, sample: _Sample, is_whole: bool
+) -> dict[str, float]:
     assert guess.score
-    if parts.score_whole_set and not is_whole:
+    if assembly.score_whole_set and not is_whole:
         return {}
     scores = guess.score(sample.targets)
-    if parts.task.config.loss or sample.weights is not None:  # The run's loss is then another.
+    if assembly.task.config.loss or sample.weights is not None:  # The run's loss is then another.
         scores.pop("loss", None)
     return scores
 
 
 def _score_constant(
-    parts: Parts, losses: Losses, guesses: Sequence[Guess], sample: _Sample, is_whole: bool
+    assembly: Assembly, losses: Losses, guesses: Sequence[Guess], sample: _Sample, is_whole: bool
 ) -> dict[str, float]:
-    outputs = parts.outputs
+    outputs = assembly.outputs
 
     def predictions(rows: int) -> Any:
         arrays = [
@@ -114,25 +118,25 @@ def _score_constant(
 
     sums, averaged = [], []
     with keras.StatelessScope():
-        for metric in parts.metrics:
+        for metric in assembly.metrics:
             metric.reset_state()
         for rows in chunks(np.arange(sample.size), max(VALUES_PER_CHUNK // _values(outputs), 1)):
             y, weights, predicted = tf.nest.map_structure(
                 lambda one: None if one is None else tf.constant(one),
                 (*_rows(sample[:2], rows), predictions(len(rows))),
             )
-            for metric in parts.metrics:
+            for metric in assembly.metrics:
                 metric.update_state(y, predicted, sample_weight=None)
             if not losses.couples_examples:
                 batch = MicroBatch(None, y, weights, tf.zeros((), tf.int64), tf.range(len(rows)))
                 terms = losses.terms(batch, predicted, [])
                 sums.append([(float(t.total) * t.factor, float(t.count)) for t in terms])
                 averaged = [term.averaged for term in terms]
-        scores = metric_results(parts.metrics)
+        scores = metric_results(assembly.metrics)
     # A loss over the whole batch, or a sum, depends on the batches, so it has no trivial value.
     if sums and all(averaged):
         totals, counts = np.sum(sums, axis=0).T
         scores = {"loss": overall_loss(totals, counts, averaged, 1, [])} | scores
-    if is_whole and parts.score_whole_set:
-        scores |= parts.score_whole_set(sample.targets, predictions(sample.size))
+    if is_whole and assembly.score_whole_set:
+        scores |= assembly.score_whole_set(sample.targets, predictions(sample.size))
     return scores

@@ -13,15 +13,15 @@ import tensorflow as tf
 from gacli.accumulation.micro_batches import MicroBatch, Share, Splitter
 from gacli.accumulation.scoring import Scorer
 from gacli.accumulation.summary import Summary, empty_summary, summarise_share
-from gacli.assembly.build import Parts
+from gacli.assembly.build import Assembly
 from gacli.assembly.variables import snapshot
 from gacli.compat.variables import as_single_device
 from gacli.config.batch import BatchPlan
 from gacli.data.base import Split
 from gacli.data.codec import Notify
+from gacli.layout.token_plan import make_cutter
 from gacli.pipeline.blocks import Block, InputPipeline
 from gacli.pipeline.example_order import ExampleOrder
-from gacli.pipeline.token_plan import make_cutter
 from gacli.strategies.context import DistributedContext
 from gacli.tasks.metrics import metric_results
 
@@ -93,13 +93,13 @@ class SplitPass:
 class Evaluator:
     """Runs a model over splits on the run's layout. All workers must make the same calls.
 
-    A metric that the scorer has beyond those of `parts` is updated, and is left to the caller.
+    A metric that the scorer has beyond those of `assembly` is updated, and is left to the caller.
     """
 
     def __init__(
-        self, parts: Parts, scorer: Scorer, plan: BatchPlan, dist: DistributedContext
+        self, assembly: Assembly, scorer: Scorer, plan: BatchPlan, dist: DistributedContext
     ) -> None:
-        self.parts, self.scorer, self.plan, self.dist = parts, scorer, plan, dist
+        self.assembly, self.scorer, self.plan, self.dist = assembly, scorer, plan, dist
         self._passes: list[tuple[Split, bool, SplitPass]] = []
 
     def prepare_task(
@@ -109,9 +109,11 @@ class Evaluator:
         splits: Sequence[Split] = (),
     ) -> None:
         """Let the task compute what it needs of the starting model, by default the present one."""
-        parts = self.parts
-        load_start = load_start or (lambda _: parts.saved_model)
-        parts.task.prepare(parts.model, load_start, splits or parts.data.splits, self.apply, notify)
+        assembly = self.assembly
+        load_start = load_start or (lambda _: assembly.saved_model)
+        assembly.task.prepare(
+            assembly.model, load_start, splits or assembly.data.splits, self.apply, notify
+        )
 
     def score(self, split: Split) -> dict[str, float]:
         """The loss and the metrics. The metrics' running sums are put back afterwards."""
@@ -121,11 +123,11 @@ class Evaluator:
         self, split: Split, keeps_outputs: bool = True
     ) -> tuple[dict[str, float], Sequence[Any]]:
         """The same scores, and the targets and the outputs of every example."""
-        scorer, score_whole_set = self.scorer, self.parts.score_whole_set
+        scorer, score_whole_set = self.scorer, self.assembly.score_whole_set
         run = self.scoring_pass(split, keeps_outputs or bool(score_whole_set))
-        with fresh_metrics(self.parts.metrics, self.dist.strategy):
+        with fresh_metrics(self.assembly.metrics, self.dist.strategy):
             sums, kept = zip(*run, strict=True)
-            scores = {"loss": scorer.loss(sums, run.steps)} | metric_results(self.parts.metrics)
+            scores = {"loss": scorer.loss(sums, run.steps)} | metric_results(self.assembly.metrics)
         whole = concatenated(kept)
         return scores | (score_whole_set(*whole) if score_whole_set else {}), whole
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from PIL import Image
 
 from gacli.accumulation.micro_batches import MicroBatch
-from gacli.assembly.build import Parts
+from gacli.assembly.build import Assembly
 from gacli.config.schema import Config
 from gacli.config.schema.section import Target
 from gacli.config.schema.tasks import IGNORED_LABEL
@@ -48,8 +48,8 @@ def most_examples(outputs: Sequence[Output]) -> int:
 
 def score_mistakes(config: Config, evaluator: Evaluator) -> Mistakes | None:
     """Apply the model to the validation data, or to evenly spaced examples of a large set."""
-    parts = evaluator.parts
-    outputs, split = parts.outputs, parts.data.validation
+    assembly = evaluator.assembly
+    outputs, split = assembly.outputs, assembly.data.validation
     if not split or not any(map(is_classifier, outputs)):
         return None
     count = min(split.size, MOST_EXAMPLES, most_examples(outputs))
@@ -69,12 +69,12 @@ def score_mistakes(config: Config, evaluator: Evaluator) -> Mistakes | None:
 
     y, by_index = concatenated(evaluator.batches(subset(split, indices), rows, (targets, specs)))
     scored = y, by_index.get(None, by_index)
-    return find_mistakes(config, parts, split, indices, scored, "model.keras")
+    return find_mistakes(config, assembly, split, indices, scored, "model.keras")
 
 
 def find_mistakes(
     config: Config,
-    parts: Parts,
+    assembly: Assembly,
     split: Split,
     indices: np.ndarray,
     scored: Sequence[Any],
@@ -82,7 +82,7 @@ def find_mistakes(
 ) -> Mistakes:
     """`scored` holds the targets and the model's outputs for the examples at `indices`."""
     found = []
-    for output in filter(is_classifier, parts.outputs):
+    for output in filter(is_classifier, assembly.outputs):
         head, (targets, predictions) = find_head(output.spec, output.problem), output.pick(*scored)
         assert head
         labels, logits = labels_and_logits(head, targets, predictions)
@@ -93,7 +93,7 @@ def find_mistakes(
         losses = -log_probabilities[np.arange(len(labels)), labels]
         worst = [
             Example(
-                **_show(config, parts, split, int(indices[known][row])),
+                **_show(config, assembly, split, int(indices[known][row])),
                 label=names[labels[row]],
                 predicted=names[predicted[row]],
                 confidence=np.exp(log_probabilities[row, predicted[row]]),
@@ -113,14 +113,14 @@ def find_mistakes(
         )
     return Mistakes(
         model=model_name,
-        split="training" if parts.data.validation is None else "validation",
+        split="training" if assembly.data.validation is None else "validation",
         examples=len(indices),
         split_size=split.size,
         outputs=found,
     )
 
 
-def _show(config: Config, parts: Parts, split: Split, index: int) -> dict[str, Any]:
+def _show(config: Config, assembly: Assembly, split: Split, index: int) -> dict[str, Any]:
     """An example's name, with a thumbnail of its image or else its inputs as text."""
     name = split.name_of(index) if split.name_of else f"example {index + 1}"
     # The name of a file need not be valid Unicode.
@@ -129,8 +129,8 @@ def _show(config: Config, parts: Parts, split: Split, index: int) -> dict[str, A
     for leaf in tf.nest.flatten(stored):
         if _is_image(leaf[0]):
             return shown | {"image": _thumbnail(leaf[0].numpy())}
-    data, is_own = parts.data, isinstance(config.dataset, Target)
-    tokenizer = parts.family.tokenizer if parts.family and data.info.vocabulary_size else None
+    data, is_own = assembly.data, isinstance(config.dataset, Target)
+    tokenizer = assembly.family.tokenizer if assembly.family and data.info.vocabulary_size else None
     codec = ArrayCodec(data.info) if is_own else codec_for(data.info, tokenizer)
     inputs = tf.nest.map_structure(lambda batch: batch[0].numpy(), data.to_model_input(stored))
     text = codec.preview(inputs)

@@ -16,13 +16,12 @@ from gacli.config.hydra.grid import JobComposer, combinations, count_jobs, sweep
 from gacli.config.hydra.loader import SPLIT_KEYS, Loader
 from gacli.config.hydra.overrides import key_of, literal, quoted, value_text
 from gacli.config.learning_rate import require_rate
-from gacli.config.metric_direction import direction_of
+from gacli.config.metric_names import direction_of, is_of_a_class
 from gacli.config.schema import Config
 from gacli.config.schema.sweeps import SEARCH_SWEEPER, is_command_key
 from gacli.errors import UserError
 from gacli.launch.process.parent import call_in_child
 from gacli.messages import did_you_mean
-from gacli.runs.class_metrics import is_of_a_class
 from gacli.runs.migrations import with_format_1_defaults
 from gacli.runs.ranking import FOLD, RankBy
 from gacli.runs.sweep_folder import Command

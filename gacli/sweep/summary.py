@@ -9,11 +9,11 @@ from pathlib import Path
 from rich.table import Table
 
 from gacli.config.hydra.overrides import key_of, to_shell, value_text
+from gacli.config.metric_names import overall
 from gacli.config.schema.sweeps import is_command_key
 from gacli.errors import GacliError
 from gacli.launch.display import Screen
 from gacli.messages import counted
-from gacli.runs.class_metrics import overall
 from gacli.runs.config_file import read_config
 from gacli.runs.files import replacing, writing
 from gacli.runs.ranking import (

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from gacli.runs.class_metrics import overall
+from gacli.config.metric_names import overall
 from gacli.runs.files import replacing
 from gacli.runs.ranking import FOLD, Repeats, Row
 from gacli.runs.spreadsheet import RowWriter

@@ -13,7 +13,6 @@ import tensorflow as tf
 from gacli.config.schema.tasks import TaskConfig
 from gacli.data.base import Data, DataInfo, Split
 from gacli.data.codec import Codec, Notify
-from gacli.data.named_targets import short_name
 from gacli.data.splits import target_chunks
 from gacli.data.targets import TargetCodec
 from gacli.models.each_input import EachInput
@@ -25,6 +24,7 @@ from gacli.runs.evaluation import ClassFigures
 from gacli.runs.overlays import Overlays
 from gacli.runs.predictions import PredictRequest, Record
 from gacli.tasks.head import Head
+from gacli.tasks.named_targets import short_name
 
 # Pictures what a trained model makes of a few examples, for the report.
 DrawOverlays = Callable[[keras.Model, Data], Overlays | None]

@@ -18,7 +18,6 @@ from gacli.compat.compiled import LossCall
 from gacli.compat.layers import mask_of, with_metadata
 from gacli.config.schema.tasks import SCHEMAS, MultiOutputConfig
 from gacli.data.base import Data, DataInfo
-from gacli.data.named_targets import NamedTargets
 from gacli.data.splits import target_chunks
 from gacli.errors import UserError
 from gacli.models.outputs import OutputSpec
@@ -27,6 +26,7 @@ from gacli.runs.predictions import PredictRequest, Record
 from gacli.tasks import make_task
 from gacli.tasks.base import Decoded, Objective, Output, Task, TrainedModel
 from gacli.tasks.metrics import TargetMean, broadcastable
+from gacli.tasks.named_targets import NamedTargets
 from gacli.tasks.objective import OfOutput, all_over_last_axes, known_targets, objective
 
 SAMPLE_SIZE = 4

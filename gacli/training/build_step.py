@@ -10,7 +10,7 @@ from gacli.accumulation.micro_batches import MicroBatch
 from gacli.accumulation.noise import NoiseMeter
 from gacli.accumulation.step import Step
 from gacli.accumulation.update import Update
-from gacli.assembly.build import Parts
+from gacli.assembly.build import Assembly
 from gacli.assembly.optimizer import build_optimizer, make_optimizer
 from gacli.assembly.schedule import Schedule, make_schedule
 from gacli.assembly.weight_groups import weight_rates
@@ -34,7 +34,7 @@ class BuiltStep(NamedTuple):
     """The schedule of each optimizer, which `schedule=plateau` lowers."""
 
 
-def compile_for_fit(config: Config, assembly: Parts, batches: BatchPlan) -> keras.Model:
+def compile_for_fit(config: Config, assembly: Assembly, batches: BatchPlan) -> keras.Model:
     """The model whose `fit` runs, and which callbacks see. Its optimizer is not built yet."""
     model = assembly.model
     if not model.trainable_weights:
@@ -49,7 +49,7 @@ def compile_for_fit(config: Config, assembly: Parts, batches: BatchPlan) -> kera
 
 
 def build_step(
-    config: Config, assembly: Parts, layout: Layout, notify: Callable[[str], None]
+    config: Config, assembly: Assembly, layout: Layout, notify: Callable[[str], None]
 ) -> BuiltStep:
     """Call it in the strategy's scope. `notify` is told of the groups of weights and the shards."""
     forward, data = layout.forward, assembly.data
@@ -80,7 +80,7 @@ def build_step(
 
 
 def _build_update(
-    config: Config, assembly: Parts, layout: Layout, notify: Callable[[str], None]
+    config: Config, assembly: Assembly, layout: Layout, notify: Callable[[str], None]
 ) -> tuple[Update, list[Schedule]]:
     weights, optimizer = layout.traced.forward.weights, layout.traced.forward.compiled.optimizer
     schedule = make_schedule(config.schedule, layout.order.steps_per_epoch, layout.total_steps)

@@ -14,7 +14,7 @@ from gacli.accumulation.update import Update
 from gacli.compat.compiled import saved_as
 from gacli.compat.fit import watches_batches
 from gacli.compat.variables import swapped
-from gacli.config.metric_direction import direction_of
+from gacli.config.metric_names import direction_of
 from gacli.config.schema import Config
 from gacli.errors import UserError
 from gacli.messages import did_you_mean

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from gacli.accumulation.step import Step
-from gacli.assembly.build import Parts
+from gacli.assembly.build import Assembly
 from gacli.compat.saving import as_os_error
 from gacli.errors import GacliError, UserError
 from gacli.runs.events import Notice
@@ -134,7 +134,7 @@ def broadcast_checkpoint(dist: DistributedContext, arrays: Arrays | None) -> Arr
 class RunVariables:
     """A run's variables by their names in a checkpoint, which are the same on every layout."""
 
-    def __init__(self, assembly: Parts, step: Step, dist: DistributedContext) -> None:
+    def __init__(self, assembly: Assembly, step: Step, dist: DistributedContext) -> None:
         self._dist, update = dist, step.update
         # A resume builds the same frozen base again, so a checkpoint need not hold it.
         left_out = set(map(id, assembly.frozen_base(step.trace.pass_state)))

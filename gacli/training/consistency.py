@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gacli.assembly.build import Parts
+from gacli.assembly.build import Assembly
 from gacli.assembly.variables import weights_digest
 from gacli.config.keys import values_tagged
 from gacli.config.recipe import recipe
@@ -30,13 +30,13 @@ def check_same_recipe(config: Config, dist: DistributedContext) -> None:
     _check_workers(dist, recipe(config) | values_tagged(config, Tag.SAME_ON_ALL_WORKERS))
 
 
-def check_same_inputs(parts: Parts, dist: DistributedContext) -> None:
+def check_same_inputs(assembly: Assembly, dist: DistributedContext) -> None:
     if dist.workers > 1:
         facts = {
-            "starting weights": weights_digest(parts.model.weights),
-            "test data": parts.data.test.fingerprint if parts.data.test else None,
+            "starting weights": weights_digest(assembly.model.weights),
+            "test data": assembly.data.test.fingerprint if assembly.data.test else None,
         }
-        _check_workers(dist, data_fingerprints(parts.data) | facts)
+        _check_workers(dist, data_fingerprints(assembly.data) | facts)
 
 
 def _check_workers(dist: DistributedContext, facts: dict[str, Any]) -> None:

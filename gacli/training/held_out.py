@@ -10,17 +10,17 @@ import numpy as np
 import tensorflow as tf
 
 from gacli.assembly.adapter_file import read_adapters
-from gacli.assembly.build import Parts, outputs_of, sample
+from gacli.assembly.build import Assembly, outputs_of, sample
 from gacli.assembly.loss_weights import lacks_loss_weights, load_loss_weights
 from gacli.assembly.position import Position
 from gacli.assembly.variables import snapshot
 from gacli.compat.compiled import uncompiled
+from gacli.config.metric_names import overall
 from gacli.config.schema import Config
 from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.data.arrays import ArrayCodec
 from gacli.data.base import Data, DataInfo, Split
 from gacli.models.lora import changing_weights
-from gacli.runs.class_metrics import overall
 from gacli.runs.events import Notice
 from gacli.runs.files import writing
 from gacli.runs.folder import RunFolder
@@ -40,18 +40,18 @@ def score_held_out(
 
     All workers must call it, once the last model is saved. The test's figures go to `position`.
     """
-    parts, is_chief = evaluator.parts, evaluator.dist.is_chief
-    data, lines = parts.data, []
+    assembly, is_chief = evaluator.assembly, evaluator.dist.is_chief
+    data, lines = assembly.data, []
     if (mistakes := score_mistakes(config, evaluator)) and is_chief:
         with writing(folder.path):
             mistakes.write(folder.mistakes)
-    if config.dataset.fold is not None and data.validation and parts.task.predicts_folds:
+    if config.dataset.fold is not None and data.validation and assembly.task.predicts_folds:
         _write_out_of_fold(config, evaluator, data.validation, folder)
     splits = {"val_": data.validation} if data.validation else {"": data.train}
     if data.test:
         lines.append(_score_test(evaluator, data.test, folder, position))
         splits["test_"] = data.test
-    if is_chief and (baseline := score_baseline(parts, evaluator.scorer.forward.losses, splits)):
+    if is_chief and (baseline := score_baseline(assembly, evaluator.scorer.forward.losses, splits)):
         with writing(folder.path):
             folder.update_result(baseline=baseline.model_dump())
         lines.append(baseline.beside(position.metrics))
@@ -60,15 +60,15 @@ def score_held_out(
 
 def _score_test(evaluator: Evaluator, split: Split, folder: RunFolder, position: Position) -> str:
     """Add the best model's figures to the position's metrics, and return a line with them."""
-    parts, dist, of_loss = (
-        evaluator.parts,
+    assembly, dist, of_loss = (
+        evaluator.assembly,
         evaluator.dist,
         evaluator.scorer.forward.losses.variables,
     )
-    weights = [*changing_weights(parts.saved_model), *of_loss]
+    weights = [*changing_weights(assembly.saved_model), *of_loss]
     restore = snapshot(weights, dist.strategy)
     # Only the chief has the run's files.
-    has_best = dist.is_chief and bool(position.best_step) and _load_best(parts, of_loss, folder)
+    has_best = dist.is_chief and bool(position.best_step) and _load_best(assembly, of_loss, folder)
     if dist.workers > 1:
         best = {str(i): weight.numpy() for i, weight in enumerate(weights)} if has_best else None
         for index, value in (broadcast_checkpoint(dist, best) or {}).items():
@@ -81,19 +81,19 @@ def _score_test(evaluator: Evaluator, split: Split, folder: RunFolder, position:
     return f"The test split, with {model}: {figures}"
 
 
-def _load_best(parts: Parts, of_loss: Sequence[keras.Variable], folder: RunFolder) -> bool:
+def _load_best(assembly: Assembly, of_loss: Sequence[keras.Variable], folder: RunFolder) -> bool:
     """Load the best weights. Return False if one of their files was lost."""
     if lacks_loss_weights(of_loss, folder.best_model):
         return False
-    if parts.lora and folder.best_adapters.exists():
+    if assembly.lora and folder.best_adapters.exists():
         _, arrays = read_adapters(folder.best_adapters)
-        for name, weight in parts.lora.weights.items():
+        for name, weight in assembly.lora.weights.items():
             weight.assign(arrays[name])
-    elif parts.lora or find_damage(folder.best_model):
+    elif assembly.lora or find_damage(folder.best_model):
         return False
     else:
-        with uncompiled(parts.saved_model):
-            keras.Model.load_weights(parts.saved_model, folder.best_model)
+        with uncompiled(assembly.saved_model):
+            keras.Model.load_weights(assembly.saved_model, folder.best_model)
     load_loss_weights(of_loss, folder.best_model)
     return True
 
@@ -102,17 +102,17 @@ def _write_out_of_fold(
     config: Config, evaluator: Evaluator, split: Split, folder: RunFolder
 ) -> None:
     """Predict the fold with the last model. The best one was chosen by these very examples."""
-    parts = evaluator.parts
-    data, task = parts.data, parts.task
+    assembly = evaluator.assembly
+    data, task = assembly.data, assembly.task
     if data.inputs_per_example:
         return
     example = sample(data)[0]
     trained = TrainedModel(
-        model=parts.saved_model,
-        problem=parts.problem,
+        model=assembly.saved_model,
+        problem=assembly.problem,
         codec=ArrayCodec(data.info),
         example=example,
-        outputs=outputs_of(parts.saved_model, config.model, parts.problem, example),
+        outputs=outputs_of(assembly.saved_model, config.model, assembly.problem, example),
         micro_batch_size=evaluator.plan.micro_batch_size,
     )
     request = PredictRequest("", Destination("csv", folder.out_of_fold), {})

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from gacli.assembly.position import Position
 from gacli.config.keys import unused_key_warnings
+from gacli.config.metric_names import overall
 from gacli.config.schema import Config
 from gacli.data.base import Data
 from gacli.layout.plan import Layout
 from gacli.messages import counted
-from gacli.runs.class_metrics import overall
 from gacli.runs.events import Notice
 from gacli.training.timers import Timers
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import gacli
-from gacli.assembly.build import Parts
+from gacli.assembly.build import Assembly
 from gacli.assembly.position import Position
 from gacli.config.keys import settings_of
 from gacli.config.recipe import LIMITS, dotted, recipe
@@ -32,22 +32,22 @@ class Start(NamedTuple):
     notices: list[Notice]
 
 
-def find_start(folder: RunFolder, config: Config, parts: Parts, layout: Layout) -> Start:
+def find_start(folder: RunFolder, config: Config, assembly: Assembly, layout: Layout) -> Start:
     """Read and check the chief's newest checkpoint. All workers must call it."""
     dist, total_steps = layout.dist, layout.total_steps
     notices: list[Notice] = []
     checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
     newest = checkpoints.read_newest(notices.append) if dist.is_chief else None
     checkpoint = broadcast_checkpoint(dist, newest)
-    data, layers = data_fingerprints(parts.data), blueprint(config.model, parts.model)
+    data, layers = data_fingerprints(assembly.data), blueprint(config.model, assembly.model)
     code = _user_code_digests()
     position = Position(data=data)
     if checkpoint:
         position = Position.from_array(checkpoint["position"], config)
         _check_same_recipe(position, config, folder)
         _check_same_data(position.data, data)
-        check_same_model(position.blueprint, layers, parts.model)
-        _check_same_start(position.start, parts.start)
+        check_same_model(position.blueprint, layers, assembly.model)
+        _check_same_start(position.start, assembly.start)
         if position.step > total_steps:
             raise UserError(
                 f"The run has done {position.step:,} steps, and now has only {total_steps:,}. "
@@ -59,7 +59,7 @@ def find_start(folder: RunFolder, config: Config, parts: Parts, layout: Layout) 
         notices.append(Notice(f"Resuming from step {position.step:,}."))
         notices += [Notice(text, warning=True) for text in warnings]
     position.blueprint, position.code, position.recipe = layers, code, recipe(config)
-    position.start = parts.start
+    position.start = assembly.start
     return Start(position, checkpoint, notices)
 
 

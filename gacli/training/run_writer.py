@@ -11,7 +11,7 @@ import tensorflow as tf
 import gacli
 from gacli.accumulation.objective import loss_variables
 from gacli.assembly.adapter_file import save_adapters, with_adapters_from
-from gacli.assembly.build import Parts
+from gacli.assembly.build import Assembly
 from gacli.assembly.loss_weights import save_loss_weights
 from gacli.assembly.position import Position
 from gacli.compat.compiled import uncompiled
@@ -36,13 +36,13 @@ class RunWriter:
         folder: RunFolder,
         config: Config,
         dist: DistributedContext,
-        parts: Parts,
+        assembly: Assembly,
         position: Position,
     ) -> None:
         self._folder, self._config, self._dist = folder, config, dist
-        self._model, self._lora, self._position = parts.saved_model, parts.lora, position
-        self._loss_variables = loss_variables(parts.loss, parts.model)
-        self._revision = parts.family.preset.commit if parts.family else None
+        self._model, self._lora, self._position = assembly.saved_model, assembly.lora, position
+        self._loss_variables = loss_variables(assembly.loss, assembly.model)
+        self._revision = assembly.family.preset.commit if assembly.family else None
         self.warning: str | None = None
         if not self._dist.is_chief:
             return
@@ -51,9 +51,9 @@ class RunWriter:
         self.warning = self._log.warning
         with writing(folder.path):
             write_config(config, folder.config)
-            write_files(folder.preset, parts.data.preset_files)
+            write_files(folder.preset, assembly.data.preset_files)
             with replacing(folder.data_info) as scratch:
-                scratch.write_text(parts.data.info.to_json(), "utf-8")
+                scratch.write_text(assembly.data.info.to_json(), "utf-8")
             with replacing(folder.layers) as scratch:
                 scratch.write_text(ModelSummary.of(self._model).model_dump_json(), "utf-8")
             # Taken once, so that an edit in mid-run is not recorded as the run's own.
@@ -113,9 +113,9 @@ class RunWriter:
             if self._lora:
                 save_adapters(self._lora, adapters_beside(path))
 
-    def save_overlays(self, parts: Parts) -> None:
-        draw = parts.draw_overlays if self._dist.is_chief else None
-        if draw and (overlays := draw(parts.model, parts.data)):
+    def save_overlays(self, assembly: Assembly) -> None:
+        draw = assembly.draw_overlays if self._dist.is_chief else None
+        if draw and (overlays := draw(assembly.model, assembly.data)):
             with writing(self._folder.path), replacing(self._folder.overlays) as scratch:
                 scratch.write_bytes(overlays.png)
 

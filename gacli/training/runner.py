@@ -16,12 +16,12 @@ from gacli.assembly.variables import snapshot
 from gacli.compat.runtime import bodies_as_functions
 from gacli.data.base import Split
 from gacli.layout.plan import Layout
+from gacli.layout.token_plan import TokenCount
 from gacli.layout.xla import is_xla_refusal
 from gacli.pipeline.blocks import InputPipeline
 from gacli.pipeline.cutting import Cutter, Shape
 from gacli.pipeline.example_order import ExampleOrder
 from gacli.pipeline.heap import collecting_rarely, release_freed_memory
-from gacli.pipeline.token_plan import TokenCount
 from gacli.strategies.context import DistributedContext
 
 # `Step` applies no update at a step before the first.

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from gacli.errors import UserError
-from gacli.pipeline.token_plan import TokenCount
+from gacli.layout.token_plan import TokenCount
 
 # Long enough to hide Python's cost per call, and short enough for a stop to feel immediate.
 _SECONDS_PER_CALL = 0.25

@@ -3,16 +3,16 @@
 import math
 from collections.abc import Collection, Mapping
 
-from gacli.assembly.build import Parts
+from gacli.assembly.build import Assembly
 from gacli.assembly.position import Position
-from gacli.config.metric_direction import direction_of
+from gacli.config.metric_names import direction_of
 from gacli.config.schema.root import ValidationConfig
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
 from gacli.tasks.metrics import metric_results
 
 
-def metric_names(assembly: Parts) -> list[str]:
+def metric_names(assembly: Assembly) -> list[str]:
     """All that the run reports, in training and in validation."""
     names = ["loss", *metric_results(assembly.metrics)]
     validated = [*names, *assembly.whole_set_metrics] if assembly.data.validation else []

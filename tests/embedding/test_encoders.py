@@ -8,9 +8,8 @@ import keras
 import numpy as np
 import pytest
 
-from gacli.data.base import Request
 from gacli.data.pairs import PairsCodec
-from gacli.data.targets import Identities
+from gacli.data.targets import Identities, Request
 from gacli.errors import UserError
 from gacli.models.build import build_model
 from gacli.models.pretrained import open_family

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from gacli.assembly.build import assemble
 from gacli.config.compose import compose
-from gacli.config.metric_direction import direction_of
+from gacli.config.metric_names import direction_of
 from gacli.errors import UserError
 from gacli.runs.mistakes import Mistakes
 from gacli.tasks.class_weights import WeightedCrossEntropy, Weighting, by_name

@@ -14,9 +14,9 @@ from gacli.assembly.build import assemble
 from gacli.config.schema.tasks import MultiOutputConfig
 from gacli.data.base import DataInfo
 from gacli.data.labels import Labels
-from gacli.data.named_targets import NamedTargets
 from gacli.errors import UserError
 from gacli.runs.mistakes import Mistakes
+from gacli.tasks.named_targets import NamedTargets
 from tests.harness import LIMIT, Recipe, configure, drift
 from tests.recipes import samples
 from tests.recipes.samples import BATCH, RATE, SGD, STEPS, auc, f1, two_heads, two_targets

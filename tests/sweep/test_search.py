@@ -6,7 +6,7 @@ import optuna
 import pytest
 
 from gacli.config.compose import compose
-from gacli.config.metric_direction import direction_of
+from gacli.config.metric_names import direction_of
 from gacli.launch.job import Outcome
 from gacli.runs.config_file import read_config
 from tests.sweep.conftest import interrupt_job

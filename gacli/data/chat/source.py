@@ -10,7 +10,7 @@ import numpy as np
 from gacli.config.schema.datasets.chats import LONGEST_UNASKED, SHORTEST_UNASKED, ChatConfig
 from gacli.config.schema.tasks import TrainOn
 from gacli.data import checks
-from gacli.data.base import Data, DataInfo, Examples, Padding, Request, Split
+from gacli.data.base import Data, DataInfo, Examples, Padding, Split
 from gacli.data.chat.codec import ChatCodec, ChatTokenizer
 from gacli.data.chat.forms import CHAT_FORM, FIELD_NAMES, PREFERENCE_FORM
 from gacli.data.chat.index import ChatIndex
@@ -20,7 +20,7 @@ from gacli.data.chat.template import ANOTHER_TEMPLATE, DEFAULT, TOOL_USE, read_t
 from gacli.data.holdout import Part, hold_out, read_splits, whole
 from gacli.data.labels import listed
 from gacli.data.splits import from_reader
-from gacli.data.targets import NextTokens, Preferences
+from gacli.data.targets import NextTokens, Preferences, Request
 from gacli.errors import UserError
 from gacli.messages import counted
 from gacli.records import Shards, holds_records, stream_records

@@ -7,13 +7,13 @@ import numpy as np
 
 from gacli.config.schema.datasets.records import PairsConfig
 from gacli.config.schema.tasks import IGNORED_LABEL
-from gacli.data.base import Data, EncoderTokenizer, Examples, Padding, Request, Split
+from gacli.data.base import Data, EncoderTokenizer, Examples, Padding, Split
 from gacli.data.holdout import Part, hold_out, read_splits, whole
 from gacli.data.ids import plain_id
 from gacli.data.pairs.codec import PairsCodec
 from gacli.data.pairs.files import PairsFile, read_pairs
 from gacli.data.splits import digest, from_reader
-from gacli.data.targets import Identities
+from gacli.data.targets import Identities, Request
 from gacli.errors import UserError
 from gacli.records import Shards
 

@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 
 from gacli.config.schema.datasets.records import TableConfig
-from gacli.data.base import Request
 from gacli.data.holdout import Part, whole
 from gacli.data.images.checks import check_images, list_problems
 from gacli.data.labels import Labels, listed, note_unlabelled
@@ -20,7 +19,7 @@ from gacli.data.table.image_paths import find_images, looks_like_images
 from gacli.data.table.numbers import read_both_ways, refuse_cells
 from gacli.data.table.sheet import Sheet
 from gacli.data.table.values import Notation, Wanted, read_values
-from gacli.data.targets import LabelCodec
+from gacli.data.targets import LabelCodec, Request
 from gacli.errors import UserError
 from gacli.records import match_name
 

@@ -10,7 +10,7 @@ import pandas as pd
 import tensorflow as tf
 
 from gacli.config.schema.datasets.records import CsvConfig, TableConfig
-from gacli.data.base import Data, DataInfo, Examples, Padding, Request, Split
+from gacli.data.base import Data, DataInfo, Examples, Padding, Split
 from gacli.data.holdout import Holdout, Part, hold_out, read_splits
 from gacli.data.ids import plain_id, refuse_twin_classes
 from gacli.data.images.codec import ImageCodec
@@ -26,7 +26,7 @@ from gacli.data.table.numbers import refuse_cells
 from gacli.data.table.reading import Roles, Table, read_table
 from gacli.data.table.sheet import Sheet, read_sheet
 from gacli.data.table.values import Notation
-from gacli.data.targets import LabelCodec
+from gacli.data.targets import LabelCodec, Request
 from gacli.data.text.codec import TextCodec
 from gacli.errors import UserError
 from gacli.records import Expected, Shards, match_name

@@ -9,10 +9,10 @@ import numpy as np
 from gacli.config.schema.datasets.base import Cache
 from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.data import checks
-from gacli.data.base import Data, DataInfo, Examples, Padding, Request, Split
+from gacli.data.base import Data, DataInfo, Examples, Padding, Split
 from gacli.data.holdout import Holdout, Part
 from gacli.data.splits import chunks, from_reader
-from gacli.data.targets import NextTokens
+from gacli.data.targets import NextTokens, Request
 from gacli.data.text.codec import TextCodec
 from gacli.errors import UserError
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gacli.config.schema.datasets.records import TextConfig
-from gacli.data.base import Data, Request
+from gacli.data.base import Data
 from gacli.data.holdout import Part, hold_out, read_splits, whole
 from gacli.data.ids import refuse_twin_classes
 from gacli.data.labels import SKIP_UNLABELLED, Labels, note_unlabelled
 from gacli.data.splits import digest
-from gacli.data.targets import LabelCodec, NextTokens
+from gacli.data.targets import LabelCodec, NextTokens, Request
 from gacli.data.text.codec import TextCodec
 from gacli.data.text.examples import ReadTexts, as_data
 from gacli.data.text.files import TextFormat, Texts, read_training_texts

@@ -12,7 +12,7 @@ from PIL import Image
 
 from gacli.config.schema.datasets.images import TfdsConfig
 from gacli.data import checks
-from gacli.data.base import Data, DataInfo, Examples, Request, Split
+from gacli.data.base import Data, DataInfo, Examples, Split
 from gacli.data.holdout import Holdout, Part
 from gacli.data.images.checks import cache_file, inspect, write_cache
 from gacli.data.images.codec import ImageCodec, typical_shape
@@ -23,6 +23,7 @@ from gacli.data.masks.scan import ScannedMasks, scan_masks
 from gacli.data.masks.scheme import Scheme, mask_from_numbers, opened_mask
 from gacli.data.masks.targets import Masks
 from gacli.data.splits import chunks, digest, from_reader
+from gacli.data.targets import Request
 from gacli.data.tfds.features import Feature, Record, parse
 from gacli.data.tfds.records import ReadRecords, sample
 

@@ -15,7 +15,7 @@ from gacli.data.table.codec import TableCodec
 from gacli.errors import GacliError, UserError
 from gacli.inference.export import describe, serving_function
 from gacli.inference.load import open_trained
-from gacli.models.precision import follow_global_policy
+from gacli.models.adapting import follow_global_policy
 from gacli.tasks.base import TrainedModel
 
 # The allowed error, as a share of an output's largest value. Runtimes reorder sums, and

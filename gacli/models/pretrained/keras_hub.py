@@ -15,8 +15,7 @@ from keras import ops
 from gacli.compat.keras_hub import load_hidden_head_layers, recording_tensors
 from gacli.config.schema.models import HubConfig
 from gacli.errors import UserError
-from gacli.models.pixels import as_rgb, resized
-from gacli.models.precision import follow_global_policy
+from gacli.models.adapting import as_rgb, follow_global_policy, resized
 from gacli.models.pretrained.conversions import CONVERSIONS, ENCODERS, Timm
 from gacli.models.pretrained.family import Family, Symbol, native_families
 from gacli.models.pretrained.heads import check_one_label, labels_of, load_head, matching_outputs

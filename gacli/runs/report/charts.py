@@ -9,7 +9,7 @@ import pygal
 import pygal.style
 from pygal.etree import etree
 
-from gacli.runs.class_metrics import overall
+from gacli.config.metric_names import overall
 from gacli.runs.report.comparison import MUTED, Comparison
 from gacli.runs.report.run_data import Point
 

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
-from gacli.config.metric_direction import direction_of
+from gacli.config.metric_names import direction_of, overall
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
-from gacli.runs.class_metrics import overall
 from gacli.runs.ranking import FOLD, RankBy, Repeats, rank_repeats, varies
 from gacli.runs.report.run_data import Best, RunData
 from gacli.runs.sweep_folder import JobState

@@ -11,10 +11,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from gacli.config.metric_names import by_class, overall
 from gacli.config.recipe import dotted
 from gacli.config.yaml_file import read_text, read_yaml
 from gacli.errors import UserError
-from gacli.runs.class_metrics import by_class, overall
 from gacli.runs.config_file import PYTHON_INPUTS
 from gacli.runs.evaluation import Baseline
 from gacli.runs.folder import RunFolder

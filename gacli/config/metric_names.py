@@ -1,7 +1,8 @@
-"""Whether more of a metric is better, or less."""
+"""What a metric's name says: whether more of it is better, and whether it is of one class."""
 
 import re
-from typing import Literal
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
 from gacli.errors import UserError
 
@@ -26,3 +27,21 @@ def direction_of(metric: str, direction: str, key: str) -> Literal["min", "max"]
             f"Cannot tell whether more '{metric}' is better, or less. Set {key}=max or {key}=min."
         )
     return "min" if direction == "min" else "max"
+
+
+def is_of_a_class(name: str) -> bool:
+    """Whether it is a metric of one class, such as `val_dice/cat`, which summaries omit."""
+    return "/" in name
+
+
+def overall(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not is_of_a_class(name)]
+
+
+def by_class(metrics: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each class's figures, under names such as `val_dice`."""
+    classes: dict[str, dict[str, Any]] = {}
+    for name in filter(is_of_a_class, metrics):
+        figure, _, class_name = name.partition("/")
+        classes.setdefault(class_name, {})[figure] = metrics[name]
+    return classes
