@@ -10,9 +10,9 @@ import numpy as np
 from gacli.config.schema.datasets.base import DatasetConfig
 from gacli.config.schema.datasets.python import ArraysConfig
 from gacli.data import checks, numpy_files
-from gacli.data.base import Data, DataInfo, Examples, Split
+from gacli.data.base import Data, DataInfo, Examples, NewInputs, Split
 from gacli.data.checks import Converted
-from gacli.data.codec import Codec, NewInputs, Notify
+from gacli.data.codec import Codec, Notify
 from gacli.data.holdout import Part, hold_out, whole
 from gacli.data.images import ImageCodec
 from gacli.data.splits import CHUNK_SIZE, digest, from_reader

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 import tensorflow as tf
@@ -187,3 +187,12 @@ class EncoderTokenizer(Tokenizer, Protocol):
     @property
     def files(self) -> Mapping[str, bytes]:
         """What a run keeps of the encoder beside its weights, by relative path."""
+
+
+class NewInputs(NamedTuple):
+    """The examples in a file that has no labels."""
+
+    names: list[str]
+    """Each example's file name, or its row or line number."""
+    read: Callable[[np.ndarray], Any]
+    """Returns the encoded examples at some indices."""

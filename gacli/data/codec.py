@@ -5,27 +5,19 @@ import importlib
 import importlib.util
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from gacli.data.base import DataInfo, Tokenizer, bytes_to_floats
+from gacli.data.base import DataInfo, NewInputs, Tokenizer, bytes_to_floats
+from gacli.data.ids import read_ids
 from gacli.data.splits import chunks
 from gacli.errors import UserError
 from gacli.records import names_files
 
 Notify = Callable[[str], None]
-
-
-class NewInputs(NamedTuple):
-    """The examples in a file that has no labels."""
-
-    names: list[str]
-    """Each example's file name, or its row or line number."""
-    read: Callable[[np.ndarray], Any]
-    """Returns the encoded examples at some indices."""
 
 
 class Codec(abc.ABC):
@@ -51,8 +43,6 @@ class Codec(abc.ABC):
 
     def ids(self, path: Path, name: str | None) -> tuple[str, list[Any]] | None:
         """Read the column that `gacli predict --id` copies, with the file's spelling of `name`."""
-        from gacli.data.ids import read_ids  # The readers that it uses import this module.
-
         return read_ids(path, name, self.info.preprocessing) if name else None
 
     def describe(self) -> str:

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from gacli.data import checks, numpy_files
-from gacli.data.base import DataInfo
-from gacli.data.codec import Codec, NewInputs, Notify
+from gacli.data.base import DataInfo, NewInputs
+from gacli.data.codec import Codec, Notify
 from gacli.errors import UserError
 
 

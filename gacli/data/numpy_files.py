@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from gacli.data import checks
-from gacli.data.base import DataInfo
-from gacli.data.codec import NewInputs
+from gacli.data.base import DataInfo, NewInputs
 from gacli.errors import UserError
 
 SUFFIXES = (".npz", ".npy")

@@ -60,6 +60,8 @@ def group_rows(group):
     variants = VARIANTS[group]
     schemas = {}
     for file in sorted((BUILT_IN / group).glob("*.yaml")):
+        if file.stem == "csv":  # It is `table` with fewer keys.
+            continue
         option = read_mapping(file)
         schemas[f"`{file.stem}`"] = variants.schema_of(option.get(group, option))
     count = len(schemas)

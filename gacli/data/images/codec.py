@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from gacli.config.schema.datasets.images import ImagesConfig
 from gacli.data import numpy_files
-from gacli.data.base import DataInfo
-from gacli.data.codec import Codec, NewInputs, Notify
+from gacli.data.base import DataInfo, NewInputs
+from gacli.data.codec import Codec, Notify
 from gacli.data.images.decoding import MAX_PIXELS, Shape, opened
 from gacli.data.images.files import (
     FORMATS,

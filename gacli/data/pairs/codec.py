@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from gacli.data.codec import NewInputs, Notify
+from gacli.data.base import NewInputs
+from gacli.data.codec import Notify
 from gacli.data.pairs.files import ANCHORS, as_text, read_fields
 from gacli.data.text.codec import TextCodec
 from gacli.errors import UserError

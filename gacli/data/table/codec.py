@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gacli.data.base import DataInfo, Tokenizer
-from gacli.data.codec import Codec, NewInputs, Notify
+from gacli.data.base import DataInfo, NewInputs, Tokenizer
+from gacli.data.codec import Codec, Notify
 from gacli.data.images.codec import ImageCodec
 from gacli.data.images.files import is_image
 from gacli.data.labels import listed

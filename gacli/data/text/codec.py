@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from gacli.config.schema.tasks import IGNORED_LABEL
-from gacli.data.base import DataInfo, EncoderTokenizer, Tokenizer
-from gacli.data.codec import Codec, NewInputs, Notify
+from gacli.data.base import DataInfo, EncoderTokenizer, NewInputs, Tokenizer
+from gacli.data.codec import Codec, Notify
 from gacli.data.targets import Request
 from gacli.data.text.files import TextFormat, read_new_texts
 from gacli.errors import UserError
