@@ -9,6 +9,7 @@ import json
 import textwrap
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic_core import to_jsonable_python
 
@@ -18,6 +19,16 @@ from gacli.config.schema.root import VARIANTS, Config
 
 PAGE = Path(__file__).parents[2] / "docs/configuration.md"
 MARK = "<!-- The tables below come from the schema: python -m tests.config.reference -->\n"
+# A section with fewer keys stands in the first table, and gets no heading.
+FEWEST_KEYS = 4
+
+
+class Row(NamedTuple):
+    key: str
+    kind: str
+    default: str
+    meaning: str
+    options: str = ""
 
 
 def description(schema, name):
@@ -47,12 +58,7 @@ def rows(schema, prefix="", chosen_by=None):
         default = "required"
         if not field.is_required():
             default = f"`{json.dumps(to_jsonable_python(field.default)).strip(chr(34))}`"
-        yield (
-            key,
-            kind_of(field).value,
-            "by option" if is_chooser else default,
-            meaning,
-        )
+        yield Row(key, kind_of(field).value, "by option" if is_chooser else default, meaning)
 
 
 def group_rows(group):
@@ -64,32 +70,30 @@ def group_rows(group):
             continue
         option = read_mapping(file)
         schemas[f"`{file.stem}`"] = variants.schema_of(option.get(group, option))
-    count = len(schemas)
     if variants.custom:
         schemas["your own"] = variants.custom
     options = {}
     for name, schema in schemas.items():
         for row in rows(schema, f"{group}.", f"{group}.{variants.key}"):
             options.setdefault(row, []).append(name)
-    first = [key for key, *_ in options]
-
-    def place(item):
-        return first.index(item[0][0]), -len(item[1])
-
-    for (key, *cells), names in sorted(options.items(), key=place):
-        all_built_in = len(names) == count and "your own" not in names
-        applies = (
-            "all"
-            if len(names) == len(schemas)
-            else "built-in"
-            if all_built_in
-            else ", ".join(names)
-        )
-        yield key, applies, *cells
+    for row, names in sorted(options.items(), key=lambda item: -len(item[1])):
+        if len(names) == len(schemas):
+            yield row
+        elif len(others := [name for name in schemas if name not in names]) == 1:
+            yield row._replace(options=f"all but {others[0]}")
+        else:
+            yield row._replace(options=", ".join(names))
 
 
-def table(title, header, lines):
-    cells = [header, ["---"] * len(header), *((f"`{key}`", *rest) for key, *rest in lines)]
+def table(title, lines):
+    """Rows of one kind and the same options stand together, under a row that names those."""
+    bands = {}
+    for row in sorted(lines, key=lambda row: row.kind != "recipe"):
+        label = row.kind.capitalize() + (f", for {row.options}" if row.options else "")
+        bands.setdefault(label, []).append([f"`{row.key}`", row.default, row.meaning])
+    cells = [["Key", "Default", "Meaning"], ["---"] * 3]
+    for label, band in bands.items():
+        cells += [[f"**{label}**"], *band]
     body = "".join(
         f"| {' | '.join(cell.replace('|', chr(92) + '|') for cell in row)} |\n" for row in cells
     )
@@ -97,15 +101,16 @@ def table(title, header, lines):
 
 
 def tables():
-    plain = [row for row in rows(Config) if row[0].partition(".")[0] not in VARIANTS]
     sections = {}
-    for row in plain:
-        section, dot, _ = row[0].partition(".")
-        sections.setdefault(f"`{section}`" if dot else "Top level", []).append(row)
-    header = ["Key", "Kind", "Default", "Meaning"]
-    parts = [table("Top level", header, sections.pop("Top level"))]
-    parts += [table(f"`{g}`", ["Key", "Options", *header[1:]], group_rows(g)) for g in VARIANTS]
-    return "".join([*parts, *(table(title, header, lines) for title, lines in sections.items())])
+    for row in sorted(rows(Config), key=lambda row: "." in row.key):
+        if (section := row.key.partition(".")[0]) not in VARIANTS:
+            sections.setdefault(section, []).append(row)
+    general = [row for lines in sections.values() if len(lines) < FEWEST_KEYS for row in lines]
+    large = {name: lines for name, lines in sections.items() if len(lines) >= FEWEST_KEYS}
+    titled = {group: group_rows(group) for group in VARIANTS} | large
+    return table("General", general) + "".join(
+        table(f"`{name}`", lines) for name, lines in titled.items()
+    )
 
 
 if __name__ == "__main__":

@@ -17,8 +17,7 @@ class AugmentConfig(Section):
     flip: Recipe[bool] = False
     """Mirror half of the training images left to right."""
     crop_padding: Recipe[Annotated[int, Field(ge=0, le=MAX_PIXELS)]] = 0
-    """Pad each side with this many zero pixels, then crop at random back to size. A mask moves
-    with its image, and its padding is ignored."""
+    """Pad each side with this many zero pixels, then crop at random back to size."""
     resized_crop: Recipe[bool | Share | tuple[Share, Share]] = False
     """Crop at random and enlarge back to size. It takes the least share of the area to keep, or
     `[least,most]`; `true` is `[0.08,1]`."""
@@ -31,14 +30,14 @@ class AugmentConfig(Section):
     erasing: Recipe[Share] = 0
     """The chance that a box of 2% to 33% of an image is set to 0."""
     mixup: Recipe[Alpha] = 0
-    """Blend each example with another of its step, by a Beta draw with this alpha; 0.2 is usual."""
+    """Blend each example with another of its step, by a Beta draw with this alpha."""
     cutmix: Recipe[Alpha] = 0
-    """Paste in a box from another example of the step, with this alpha. With `mixup` too, each
-    example gets one of the two."""
+    """Paste in a box of another example, with this alpha. Beside `mixup`, each example gets one of
+    the two."""
     mix_probability: Annotated[Recipe[Share], Needs("mixup", 0.2, unless="cutmix")] = 1.0
     """The chance that an example gets mixup or CutMix."""
     function: Recipe[Target | None] = None
-    """Your own `_target_`, from one example's `(inputs, target, seed)` to `(inputs, target)`."""
+    """A `_target_` from one example's `(inputs, target, seed)` to `(inputs, target)`."""
 
     @field_validator("resized_crop")
     @classmethod

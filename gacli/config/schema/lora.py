@@ -24,7 +24,7 @@ class LoraConfig(Section):
     targets: Annotated[Recipe[Names], _NEEDS_ADAPTERS] = ()
     """Patterns for the layers to adapt, such as `q_proj`; by default all but the head."""
     path: Recipe[Path | None] = None
-    """The folder of a PEFT adapter to start from. It sets the rank, alpha and targets."""
+    """The folder of a PEFT adapter to start from."""
     train_tokens: Recipe[bool] = True
     """Also train the rows of a chat's special tokens, where pretraining left them untrained."""
 

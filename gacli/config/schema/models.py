@@ -27,7 +27,7 @@ class ModelConfig(Section):
     target: Recipe[str] = Field(alias="_target_")
     """The function that builds the model."""
     freeze: Recipe[Names] = ()
-    """Shell-style patterns, such as `conv*`. Layers with a matching name do not train."""
+    """Shell-style patterns for the layers that do not train."""
 
     @property
     def least_weights(self) -> int:
@@ -62,7 +62,7 @@ class CnnConfig(ModelConfig):
     kernel_size: Recipe[Pixels] = 3
     """The height and width of the filters."""
     padding: Recipe[Literal["valid", "same"]] = "valid"
-    """`same` pads each convolution's input, so that the image keeps its size."""
+    """`same` pads each convolution's input to keep its size; `valid` does not."""
     hidden: Recipe[Widths] = ()
     """The width of each dense layer between the convolutions and the head."""
     dropout: Recipe[Rate] = 0
@@ -127,12 +127,12 @@ class OwnModelConfig(ModelConfig):
     """The keys of a model that the user made, and that may therefore scale its own inputs."""
 
     pixel_range: Recipe[Literal["auto", 1, 255]] = "auto"
-    """What a `uint8` input of 255 reaches the model as. `auto` is 255 if the model scales it."""
+    """What a `uint8` input of 255 reaches the model as: `1`, `255` or `auto`."""
 
 
 class FileConfig(OwnModelConfig):
     path: Recipe[Path]
-    """A `.keras` file. Training starts from its weights."""
+    """A `.keras` file to start from."""
     custom_objects: Recipe[Names] = ()
     """Dotted paths of your own layers and functions that the file refers to."""
     code: Recipe[Path | None] = None
@@ -155,7 +155,7 @@ class FileConfig(OwnModelConfig):
 
 class PretrainedConfig(ModelConfig):
     pretrained: Recipe[bool] = True
-    """Start from the published weights; `false` starts the same network from random ones."""
+    """Start from the published weights, and not from random ones."""
 
 
 class ApplicationConfig(PretrainedConfig):
@@ -169,11 +169,12 @@ class HubConfig(PretrainedConfig):
     preset: Recipe[str]
     """A keras-hub preset, an `hf://owner/name`, or a folder that holds one."""
     revision: Recipe[str | None] = None
-    """A branch, tag or commit of an `hf://` model. A run resumes from the commit that it got."""
+    """A branch, tag or commit of an `hf://` model."""
     converter: Recipe[Literal["auto", "keras_hub_network", "keras_hub"]] = "auto"
-    """`keras_hub_network` takes keras-hub's network unchecked; `keras_hub`, its tokenizer too."""
+    """Whether to check the conversion (`auto`), or take keras-hub's network (`keras_hub_network`)
+    or also its tokenizer (`keras_hub`) as it is."""
     frozen_dtype: Recipe[Literal["float32", "bfloat16"]] = "float32"
-    """How a language model holds its blocks' frozen linear layers. `bfloat16` rounds them."""
+    """The type of a decoder's frozen linear layers: `float32` or `bfloat16`."""
 
     @field_validator("revision", mode="before")
     @classmethod

@@ -40,8 +40,7 @@ class OptimizerConfig(Target):
     no_decay: Recipe[Patterns] = ()
     """Patterns for the weights that do not decay, as in `[bias,gamma,beta]`."""
     groups: Recipe[tuple[WeightGroup, ...]] = ()
-    """A list of `{match, learning_rate_scale, weight_decay}`. A weight joins the first group
-    whose patterns match it."""
+    """A list of `{match, learning_rate_scale, weight_decay}`."""
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -65,7 +64,7 @@ class KerasOptimizer(OptimizerConfig):
     """Multiplies Adam's rates for fine-tuning."""
 
     learning_rate: Recipe[NonNegative | Literal["auto"]] = "auto"
-    """The rate at the top of the schedule. `auto` chooses by the job, and the choice is saved."""
+    """The rate at the top of the schedule. `auto` chooses by the job."""
     weight_decay: Recipe[NonNegative | None] = None
     """Decoupled weight decay."""
     no_decay: Annotated[Recipe[Patterns], Needs("weight_decay", 0.01, unless="groups")] = ()

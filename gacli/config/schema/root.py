@@ -38,15 +38,14 @@ Precision = Literal["float32", "mixed_float16", "mixed_bfloat16"]
 
 class AccumulationConfig(Section):
     name: Layout[Literal["model", "optimizer", "none"]] = "model"
-    """Which wrapper callbacks see. All three run the same step."""
+    """Which wrapper callbacks see: `model`, `optimizer` or `none`. The step is the same."""
 
 
 class BatchNormConfig(Section):
     mode: Recipe[Literal["batch", "keep", "ghost", "freeze"]] = "batch"
-    """What batch norm normalises by: the whole `batch` on any split, fixed `ghost` groups of
-    examples, the stored statistics (`freeze`), or each micro-batch (`keep`)."""
+    """What batch norm normalises by: `batch`, `ghost`, `freeze` or `keep`."""
     group_size: Annotated[Recipe[Examples], Needs("mode", "ghost")] = 16
-    """Consecutive examples per ghost group, on every layout."""
+    """Consecutive examples per ghost group."""
 
 
 class AdaptiveClippingConfig(Section):
@@ -73,7 +72,7 @@ class ValidationConfig(Section):
     metric: Recipe[str] = "val_loss"
     """The metric that chooses `best.keras` and drives early stopping."""
     direction: Recipe[Literal["auto", "min", "max"]] = "auto"
-    """Which way is better; `auto` infers it from the metric."""
+    """Whether `min` or `max` is better; `auto` infers it from the metric."""
     patience: Recipe[Count | None] = None
     """Stop early after this many validations in a row without improvement."""
     min_delta: Annotated[Recipe[NonNegative], Needs("patience", 3)] = 0
@@ -137,7 +136,7 @@ class Config(Section):
     strategy: Annotated[StrategyConfig, Tag.AFFECTS_MEMORY, Tag.PER_HOST] = StrategyConfig()
 
     global_batch_size: Recipe[Examples | None] = 256
-    """Examples per step, over all replicas and micro-batches; `null` multiplies the other two."""
+    """Examples per step. `null` is replicas × `accum_steps` × `micro_batch_size`."""
     accum_steps: Annotated[Layout[Count | Literal["auto"] | None], Tag.AFFECTS_MEMORY] = None
     """Micro-batches per replica per step; 1 unless set or derived. `auto` finds one that fits."""
     micro_batch_size: Annotated[Layout[Count | None], Tag.AFFECTS_MEMORY] = None
@@ -149,7 +148,7 @@ class Config(Section):
     trim_padding: Annotated[
         Layout[bool | Literal["auto"]], Tag.AFFECTS_MEMORY, Tag.SAME_ON_ALL_WORKERS
     ] = "auto"
-    """Sort each step's texts and cut off their padding. `auto` does so if the model ignores it."""
+    """Sort each step's texts and cut off their padding."""
     loss_chunk_tokens: Annotated[Layout[Count | Literal["auto"] | None], Tag.AFFECTS_MEMORY] = (
         "auto"
     )
@@ -163,22 +162,22 @@ class Config(Section):
     deterministic: Layout[bool] = False
     """Use only kernels that repeat bit for bit on one layout."""
     precision: Recipe[Precision | Literal["auto"]] = "float32"
-    """The compute type. `auto` chooses by the hardware, once, and the choice is saved."""
+    """The compute type: `float32`, `mixed_float16`, `mixed_bfloat16` or `auto`."""
     tf32: Layout[bool] = True
-    """Let GPUs from Ampere on round float32 products' inputs to 11 bits, which is faster."""
+    """Let GPUs from Ampere on round float32 products' inputs to 11 bits, for speed."""
     jit: Annotated[Layout[bool | Literal["auto"]], Tag.AFFECTS_MEMORY] = "auto"
-    """Compile with XLA. `auto` is a fixed rule about the model and the device."""
+    """Compile with XLA."""
     recompute: Annotated[Layout[bool | Literal["auto"]], Tag.AFFECTS_MEMORY] = "auto"
-    """Compute each repeated block again in the backward pass, which saves memory and takes time.
-    `auto` does so only if `accum_steps=auto` or the activation store needs it."""
+    """Run repeated blocks again in the backward pass, to save memory. `auto` does so if
+    `accum_steps=auto` or the activation store needs it."""
     activation_store: Annotated[
         Layout[Literal["auto", "device", "host", "disk"]], Tag.AFFECTS_MEMORY, Tag.PER_HOST
     ] = "auto"
-    """Where activations wait while batch norm takes the moments of a split batch."""
+    """Where activations wait for batch norm: `device`, `host`, `disk` or `auto`."""
     activation_dir: Annotated[Layout[Path | None], Tag.PER_HOST] = None
     """The folder for `activation_store=disk`; by default `$TMPDIR`, else `/var/tmp`."""
     fast_layers: Layout[bool] = True
-    """Run stock layers in faster forms, and trace blocks of one design only once."""
+    """Run stock layers in faster forms."""
     allow_drift: Layout[bool] = False
     """Split the batch even if a layer or loss then ties the weights to the layout."""
 
@@ -197,11 +196,11 @@ class Config(Section):
     run_dir: Layout[Path | None] = None
     """The run's folder, or with `-m` the sweep's. By default a new one under `outputs/`."""
     resume: Layout[Literal["never", "auto"]] = "never"
-    """`auto` continues the run in `run_dir` if there is one, and starts it otherwise."""
+    """`auto` continues the run in `run_dir` if there is one; `never` does not."""
     log_every_steps: Layout[Count] = 1
     """Steps between records in `metrics.jsonl` and TensorBoard."""
     noise_scale: Annotated[Layout[bool], Tag.SAME_ON_ALL_WORKERS] = False
-    """Estimate the gradient noise scale, which says if the batch is larger than it needs to be."""
+    """Estimate the gradient noise scale."""
     tracker: TrackerConfig = TrackerConfig()
     profile: ProfileConfig = ProfileConfig()
     verify: VerifyConfig = VerifyConfig()

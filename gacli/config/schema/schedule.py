@@ -18,7 +18,8 @@ class ScheduleConfig(Section):
     name: Recipe[
         Literal["constant", "cosine", "linear", "warmup_stable_decay", "step", "plateau"]
     ] = "constant"
-    """How the learning rate falls after the warm-up."""
+    """The rate's course: `constant`, `cosine`, `linear`, `warmup_stable_decay`, `step` or
+    `plateau`."""
     warmup_steps: Recipe[Whole] = 0
     """Steps over which the rate first rises from 0."""
     warmup_ratio: Recipe[Rate] = 0

@@ -36,27 +36,27 @@ Networks = Annotated[Literal["anyone"] | tuple[str, ...], BeforeValidator(_netwo
 
 class StrategyConfig(Section):
     name: Layout[Literal["auto", "one_device", "mirrored", "multi_worker", "tpu"]] = "auto"
-    """How the replicas are placed."""
+    """Where replicas run: `auto`, `one_device`, `mirrored`, `multi_worker` or `tpu`."""
     accelerator: Layout[Literal["auto", "cpu", "gpu"]] = "auto"
-    """The kind of device; `auto` takes GPUs where there are any."""
+    """`cpu`, `gpu`, or `auto`, which takes GPUs where there are any."""
     devices: Layout[Literal["auto"] | PerHost | tuple[DeviceId, ...]] = "auto"
     """Devices per worker: a count or a list of ids. On a CPU, a count makes logical devices."""
     workers: Layout[PerHost | None] = None
-    """Start this many worker processes on this host, to try a cluster on one machine."""
+    """The number of worker processes to start on this host."""
     resource_spec: Layout[Path | None] = None
-    """A file in AutoDist's format that lists hosts and devices. Other hosts start through SSH."""
+    """A file in AutoDist's format that lists hosts and devices."""
     port: Layout[Annotated[int, Field(ge=1, le=65535)] | None] = None
     """The first of the workers' ports, under Slurm or a resource spec."""
     allow_from: Layout[Networks] = ()
-    """Networks that may connect to a worker's port besides the workers' addresses, or `anyone`."""
+    """Further networks that may connect to a worker, or `anyone`."""
     communication: Layout[Literal["auto", "ring", "nccl"]] = "auto"
-    """How replicas add up their gradients; `auto` is NCCL on GPUs and the ring elsewhere."""
+    """How gradients are summed: `nccl`, `ring`, or `auto`, which is NCCL on GPUs."""
     shard_optimizer: Annotated[Layout[bool | Literal["auto"]], Tag.SAME_ON_ALL_WORKERS] = "auto"
-    """Divide the optimizer's state among the replicas; `auto` if `accum_steps=auto` needs to."""
+    """Divide the optimizer's state among the replicas."""
     join_timeout_seconds: Layout[Annotated[float, Field(gt=0, le=MAX_SECONDS)]] = 300
     """How long a worker waits for the others to arrive."""
     peer_timeout_seconds: Layout[Annotated[float, Field(ge=2, le=MAX_SECONDS)]] = 30
-    """How long a worker may be out of reach before the others treat it as failed."""
+    """How long a worker may be out of reach."""
     tpu: Layout[str | None] = None
     """A TPU's name or address, or `local` on a TPU VM. By default, the value of `TPU_NAME`."""
 

@@ -24,22 +24,22 @@ class SweepConfig(Section):
     metric: Layout[str | None] = None
     """The metric that ranks the jobs; by default `validation.metric`."""
     direction: Layout[Literal["auto", "min", "max"]] = "auto"
-    """Which way is better; `auto` infers it from the metric."""
+    """Whether `min` or `max` is better; `auto` infers it from the metric."""
 
 
 class SearchConfig(Section):
     sampler: Layout[Literal["tpe", "random", "grid"]] = "tpe"
-    """How the next trial's values are chosen."""
+    """The sampler: `tpe`, `random` or `grid`."""
     trials: Layout[Annotated[int, Field(ge=1, le=MAX_JOBS)] | None] = None
     """The budget of trials: by default 20, or the whole of a grid."""
     metric: Layout[str | None] = None
     """The metric to optimise; by default `validation.metric`."""
     direction: Layout[Literal["auto", "min", "max"]] = "auto"
-    """Which way is better; `auto` infers it from the metric."""
+    """Whether `min` or `max` is better; `auto` infers it from the metric."""
     seed: Layout[Seed] = 0
     """Seeds the sampler. The trials themselves train with `seed`."""
     prune: Layout[bool] = True
-    """Stop poor trials early, by asynchronous successive halving."""
+    """Stop poor trials early."""
     min_validations: Layout[Count] = 1
     """Validations that every trial gets before it can be stopped."""
     reduction_factor: Layout[Annotated[int, Field(ge=2)]] = 3

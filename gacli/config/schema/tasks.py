@@ -77,10 +77,9 @@ class TaskConfig(Section):
     loss: Recipe[Target | None] = None
     """A Keras loss or a function of `(y_true, y_pred)`, in place of the task's own."""
     loss_scope: Recipe[Literal["auto", "example", "batch"]] = "auto"
-    """Whether the loss is a mean over examples, or sees each whole batch. `auto` finds out."""
+    """Whether the loss is a mean over each `example`, or sees the `batch`. `auto` finds out."""
     metrics: Layout[tuple[Metric, ...]] = ()
-    """Reported beside the task's own: Keras metrics, functions of `(y_true, y_pred)` or, for
-    classes, the names `macro_f1` and `auc`."""
+    """Further metrics: Keras's, functions of `(y_true, y_pred)`, `macro_f1` or `auc`."""
 
     @property
     def metrics_are_known(self) -> bool:
@@ -170,7 +169,7 @@ class MultiOutputConfig(CrossEntropyConfig):
 
     name: Recipe[Literal["multi_output"]] = "multi_output"
     outputs: Recipe[dict[str, OutputConfig] | None] = None
-    """By target, any of `task`, `weight` and that task's own keys, as in `{price: {weight: 2}}`."""
+    """Each target's `task`, `weight` and that task's keys."""
 
     @property
     def metrics_are_known(self) -> bool:
@@ -242,8 +241,7 @@ class LanguageModelConfig(TaskConfig):
 
     name: Recipe[Literal["language_model"]] = "language_model"
     train_on: Recipe[TrainOn] = "assistant"
-    """The part of a chat that the loss covers: each `assistant` turn with its end-of-turn token,
-    the `last` of those, or `all` tokens."""
+    """The part of a chat that the loss covers: `assistant`, `last` or `all`."""
 
     def check_dataset(self, target: str) -> None:
         if self.train_on != "assistant" and target != "gacli.data.chat.open_chat":
@@ -259,7 +257,7 @@ class PreferenceConfig(LanguageModelConfig):
     beta: Recipe[Positive] = 0.1
     """Multiplies the log-ratios into rewards. More keeps the model nearer to its reference."""
     reference: Recipe[Literal["start", "base"]] = "start"
-    """With `lora.path`, rewards are measured against the model with that adapter, or its `base`."""
+    """Rewards are measured against the model at the `start`, or its `base` without `lora.path`."""
 
 
 class EmbeddingConfig(TaskConfig):
@@ -310,15 +308,13 @@ class SegmentationConfig(CrossEntropyConfig):
 
     name: Recipe[Literal["segmentation"]] = "segmentation"
     dice_weight: Recipe[NonNegative] = 1
-    """The factor of the Dice loss, which is taken over the whole batch."""
+    """The factor of the Dice loss."""
     cross_entropy_weight: Recipe[NonNegative] = 1
     """The factor of the cross-entropy."""
     ignore_label: Recipe[MaskValue | None] = 255
-    """The number or colour of pixels that count for nothing, beside -1. In masks of 0 and 255, or
-    of colours, 255 is a class."""
+    """The number or colour of pixels that count in no loss or score, beside -1."""
     classes: Recipe[tuple[str, ...] | dict[str, MaskValue] | None] = None
-    """Names in the order of the masks' numbers, or each name with its number or colour. By default
-    the values in the training masks."""
+    """Names in the order of the masks' numbers, or each name with its number or colour."""
 
     @field_validator("classes", mode="before")
     @classmethod

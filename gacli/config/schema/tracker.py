@@ -19,7 +19,7 @@ ANY_TRACKER = Needs("name", "mlflow", "wandb")
 
 class TrackerConfig(Section):
     name: Layout[Literal["none", "mlflow", "wandb"]] = "none"
-    """The service that gets a copy of the run's config, figures and files."""
+    """The service that gets a copy of the run: `none`, `mlflow` or `wandb`."""
     project: Annotated[Layout[Text | None], ANY_TRACKER] = None
     """MLflow's experiment or W&B's project. By default their own variable's, else `gacli`."""
     run_name: Annotated[Layout[Text | None], ANY_TRACKER] = None
@@ -33,7 +33,7 @@ class TrackerConfig(Section):
     log_models: Annotated[Layout[bool], ANY_TRACKER] = True
     """Upload `model.keras` and `best.keras` too, when the run finishes."""
     timeout_seconds: Annotated[Layout[float], Field(ge=1, le=10**6), ANY_TRACKER] = 30
-    """How long the tracker may be silent before a run that has ended stops waiting for it."""
+    """How long a run that has ended waits for a silent tracker."""
 
     def check_files(self) -> None:
         if self.name == "wandb":

@@ -47,22 +47,21 @@ class DatasetConfig(Section):
     target: Recipe[str] = Field(alias="_target_")
     """The function that opens the data."""
     shuffle: Recipe[bool] = True
-    """Visit the examples in a new order each epoch; `false` keeps the stored order."""
+    """Visit the examples in a new order each epoch."""
     drop_remainder: Recipe[bool] = False
     """Leave out each epoch's short last batch."""
     validation_fraction: Recipe[Rate | None] = None
-    """The share of the training data to hold out; 0 for no validation. `null` prefers the data's
-    own validation split."""
+    """The share of the training data to validate on; 0 for no validation."""
     test_fraction: Recipe[Rate | None] = None
-    """The share of the training data to keep for a test, which the best model takes at the end."""
+    """The share of the training data to keep for the final test."""
     fold: Recipe[Whole | None] = None
-    """The fold to validate on, from 0. Sweep it to cross-validate."""
+    """The fold to validate on, from 0."""
     folds: Recipe[Annotated[int, Field(ge=2)] | None] = None
-    """How many folds the data is divided into; by default 5."""
+    """The number of folds; by default 5."""
     split_seed: Recipe[Seed | None] = None
-    """Chooses the held-out examples and the folds. By default the run's `seed` does."""
+    """Seeds the splits and folds; by default `seed` does."""
     legacy_reading: Recipe[bool] = False
-    """Read and divide the data as gacli 0.1 did, mistakes included. Its runs resume with this."""
+    """Read and split the data as gacli 0.1 did, mistakes included."""
     augment: AugmentConfig = AugmentConfig()
 
     @property

@@ -18,11 +18,11 @@ class ChatConfig(RecordFileConfig):
     template: Recipe[Literal["chatml", "alpaca", "plain"] | Location | None] = None
     """The chat template: `chatml`, `alpaca`, `plain` or a Jinja file. By default the model's."""
     sequence_length: Recipe[Annotated[int, Field(ge=2, le=2**24)] | None] = None
-    """Cut examples to this many tokens. By default none is cut, and one over 4,096 is refused."""
+    """Cut examples to this many tokens."""
     omit: Recipe[Names] = ()
     """What to leave out of each record: `reasoning`, `text_beside_calls`, `system` or a field."""
     cache: Layout[Cache] = "auto"
-    """Hold the padded tokens in memory, or read them per batch. `auto` holds up to 160 MB."""
+    """Hold the examples in memory, or make them per batch. `auto` holds up to 160 MB."""
 
     def check_files(self) -> None:
         super().check_files()

@@ -11,18 +11,15 @@ from gacli.config.schema.tags import Layout, Recipe
 
 class ImagesConfig(DatasetConfig):
     image_size: Recipe[Pixels | tuple[Pixels, Pixels] | None] = None
-    """The side, or `[height,width]`, that images are resized to. By default it follows the data."""
+    """The side, or `[height,width]`, that images are resized to."""
     channels: Recipe[Literal[1, 3] | None] = None
-    """1 for grey, 3 for colour. By default it follows the data."""
+    """`1` for grey, `3` for colour."""
     intensity: Recipe[Literal["auto", "zscore", "dtype"] | tuple[float, float]] = "auto"
-    """How values are scaled. `auto` divides 8 bits by 255, and maps the training range of deeper
-    images to [0, 1]. `[low,high]` clips to that range, `zscore` uses training's mean and deviation,
-    and `dtype` reduces each file to 8 bits by its type's range."""
+    """How pixel values are scaled: `auto`, a window `[low,high]`, `zscore` or `dtype`."""
     strict: Recipe[bool] = True
-    """Refuse stacks, animations, extra bands, lossy masks, images of unread formats, and tfds texts
-    that are not UTF-8. `false` uses what it can of them."""
+    """Refuse images and texts that cannot be used whole, and lossy masks."""
     cache: Layout[Cache] = "auto"
-    """Hold decoded examples in memory, or stream them from disk. `auto` holds up to 160 MB."""
+    """Hold the examples in memory, or make them per batch. `auto` holds up to 160 MB."""
 
     @field_validator("intensity")
     @classmethod
@@ -34,11 +31,11 @@ class ImagesConfig(DatasetConfig):
 
 class ImageFolderConfig(ImagesConfig):
     path: Recipe[Location]
-    """A folder of class folders, or of `train` and `validation` folders that hold them."""
+    """The folder of class folders, or of splits that hold them."""
     test_path: Recipe[Location | None] = None
-    """A folder of class folders that the best model is scored on at the end."""
+    """A folder of class folders for the final test."""
     skip_corrupt: Recipe[bool] = False
-    """Leave out images that cannot be decoded, instead of refusing to train."""
+    """Leave out images that cannot be decoded."""
 
     def check_files(self) -> None:
         require_path("path", self.path, "folder")
@@ -48,18 +45,17 @@ class ImageFolderConfig(ImagesConfig):
 
 class ImageMasksConfig(ImagesConfig):
     path: Recipe[Location]
-    """A folder with `images` and `masks`, or with `train` and `validation` folders of them."""
+    """The folder with the images and masks."""
     images: Recipe[Name | None] = None
-    """The folder of images, below `dataset.path` or each split, if its name is not a usual one."""
+    """The subfolder of images, if its name is not a usual one."""
     masks: Recipe[Name | None] = None
-    """The folder of masks, likewise."""
+    """The subfolder of masks, if its name is not a usual one."""
     image_suffix: Recipe[Name | None] = None
-    """What ends an image's name before its extension, and not its mask's. Other files are then
-    not images."""
+    """The ending of images' names, before the extension."""
     mask_suffix: Recipe[Name | None] = None
-    """What ends a mask's name before its extension. Other files are then not masks."""
+    """The ending of masks' names, before the extension."""
     skip_unlabelled: Recipe[bool] = False
-    """Leave out the images that have no mask, instead of refusing to train."""
+    """Leave out images that have no mask."""
 
     def check_files(self) -> None:
         require_path("path", self.path, "folder")
@@ -67,11 +63,11 @@ class ImageMasksConfig(ImagesConfig):
 
 class SlicedImagesConfig(ImagesConfig):
     train_split: Recipe[str] = "train"
-    """The split to train on, or a slice such as `train[:512]` or `train[:80%]`."""
+    """The split to train on, or a slice such as `train[:80%]`."""
     validation_split: Recipe[str | None] = None
-    """The split or slice to validate on. By default `validation` if there is one, else `test`."""
+    """The split or slice to validate on. By default the set's own."""
     test_split: Recipe[str | None] = None
-    """The split or slice that the best model is scored on at the end."""
+    """The split or slice for the final test."""
 
 
 class TfdsConfig(SlicedImagesConfig):
@@ -86,7 +82,7 @@ class TfdsConfig(SlicedImagesConfig):
     label: Recipe[str | None] = None
     """The feature to predict. By default the set's second supervised key."""
     sequence_length: Recipe[Size] = 128
-    """Tokens per example, for text sets."""
+    """Tokens per example of text."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

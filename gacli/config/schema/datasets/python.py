@@ -18,8 +18,7 @@ from gacli.errors import UserError
 
 class ArraysConfig(DatasetConfig):
     path: Recipe[Location]
-    """An `.npz` file with `x_train`, `y_train` and, optionally, `x_test`, `y_test`, `w_train`;
-    or a folder with an `.npy` file for each, which are memory-mapped."""
+    """An `.npz` file, or a folder of `.npy` files."""
 
     def check_files(self) -> None:
         with suppress(UserError):
@@ -33,9 +32,9 @@ class CustomDatasetConfig(DatasetConfig, Target):
     model_config = ConfigDict(extra="allow")
 
     cache: Layout[Cache] = "auto"
-    """Hold a sequence's examples in memory, or index it per batch. `auto` holds up to 160 MB."""
+    """Hold the examples in memory, or make them per batch. `auto` holds up to 160 MB."""
     batched: Recipe[bool | Literal["auto"]] = "auto"
-    """Whether each element of a dataset or sequence is a batch. `auto` goes by its form."""
+    """Whether each element of a dataset or sequence is a batch."""
 
 
 class PickledDataConfig(CustomDatasetConfig):

@@ -48,19 +48,19 @@ class RecordFileConfig(DatasetConfig):
     validation_path: Recipe[Location | None] = None
     """A second file, folder or glob, to validate on."""
     test_path: Recipe[Location | None] = None
-    """A file, folder or glob that the best model is scored on at the end."""
+    """A file, folder or glob for the final test."""
     encoding: Recipe[Annotated[str, AfterValidator(_require_known_encoding)] | None] = None
     """The text encoding, where it is not UTF-8, UTF-16 or Windows-1252."""
     delimiter: Recipe[Annotated[str, Field(min_length=1, max_length=1)] | None] = None
-    """The character between cells. By default a comma, semicolon, tab or bar is recognised."""
+    """The character between cells, if it is not a comma, semicolon, tab or bar."""
     header: Recipe[bool | Literal["auto"]] = "auto"
     """Whether a row names the columns. Without one, they are numbered from 0."""
     columns: Recipe[tuple[Name, ...]] = ()
     """A name for each column in turn, for a file with no header; with `header=true`, new names."""
     quotes: Recipe[Literal["auto", "csv", "plain"]] = "auto"
-    """Whether a delimited file's quotes enclose cells, as in CSV, or are plain text."""
+    """Whether quotes enclose cells (`csv`) or are text (`plain`). `auto` looks at the file."""
     sheet: Recipe[Name | None] = None
-    """The sheet of a workbook. By default the only one that has the columns to read."""
+    """The sheet of a workbook."""
 
     @property
     def read_options(self) -> ReadOptions:
@@ -83,20 +83,20 @@ class RecordFileConfig(DatasetConfig):
 
 class LabelledFileConfig(RecordFileConfig):
     skip_unlabelled: Recipe[bool] = False
-    """Leave out the rows whose label is empty, instead of refusing to train."""
+    """Leave out rows whose label is empty."""
 
 
 class CsvConfig(LabelledFileConfig):
     label: Recipe[Name]
     """The column to predict."""
     ignore: Recipe[Names] = ()
-    """Columns to leave out, such as identifiers."""
+    """Columns to leave out."""
     categorical: Recipe[Names] = ()
-    """Columns to treat as categories even where they hold numbers, such as postcodes."""
+    """Columns of categories, even if they hold numbers."""
     numbers: Recipe[Names] = ()
-    """Columns to read as the numbers that they hold, even if they count the rows or mix in `%`."""
+    """Columns of numbers, even if they count the rows or mix in `%`."""
     decimal: Recipe[Literal["point", "comma"] | None] = None
-    """The decimal mark, for files whose numbers could be read both ways."""
+    """The decimal mark, `point` or `comma`, where the file leaves it in doubt."""
 
 
 class TableConfig(CsvConfig, ImagesConfig):
@@ -107,21 +107,21 @@ class TableConfig(CsvConfig, ImagesConfig):
     sequence_length: Recipe[Size] = 128
     """Tokens per text. A longer one is cut."""
     images: Recipe[Names | None] = None
-    """Columns that name image files. By default those whose cells end in `.png`, `.jpg` or such."""
+    """Columns that name image files. By default the cells decide; `[]` for none."""
     image_dir: Recipe[Location | None] = None
-    """The folder that those names start from. By default the table's own, or one below it."""
+    """The folder that the images' names start from."""
     skip_corrupt: Recipe[bool] = False
     """Leave out the rows whose image is missing or cannot be decoded."""
     dates: Recipe[Names | None] = None
-    """Columns of dates or times. By default those that look so."""
+    """Columns of dates or times. By default the cells decide; `[]` for none."""
     date_order: Recipe[Literal["day_first", "month_first", "year_first"] | None] = None
-    """How to read a date such as 01/02/03, where the file does not show it."""
+    """The order of an ambiguous date: `day_first`, `month_first` or `year_first`."""
     weight: Recipe[Name | None] = None
-    """The column of sample weights."""
+    """The column of sample weights, 0 or more. A validation or test file may lack it."""
     group: Recipe[Name | None] = None
-    """A column, such as a patient, whose rows of one value always stay in one split."""
+    """A column whose rows of one value stay in one split."""
     id: Recipe[Name | None] = None
-    """A column that names each row. It is no input, and predictions carry it."""
+    """A column that names each row in predictions and reports."""
 
     @model_validator(mode="after")
     def _one_role_each(self) -> Self:
@@ -153,29 +153,29 @@ class TableConfig(CsvConfig, ImagesConfig):
 
 class TextConfig(LabelledFileConfig):
     format: Recipe[Literal["auto", "lines", "jsonl", "csv"]] = "auto"
-    """Plain lines, one JSON object per line, or a table. `auto` looks at the file."""
+    """The file's form: plain `lines`, `jsonl` or `csv`. `auto` looks at the file."""
     input: Recipe[Name] = "text"
-    """The column or JSON field that holds the text."""
+    """The column of texts."""
     label: Recipe[Name] = "label"
-    """The column or JSON field that holds the label. A plain line's follows its last tab."""
+    """The column of labels."""
     sequence_length: Recipe[Size] = 128
-    """Tokens per example. A longer text is divided for a language model, and otherwise cut."""
+    """Tokens per example."""
     cache: Layout[Cache] = "auto"
-    """Hold the padded tokens in memory, or make them per batch. `auto` holds up to 160 MB."""
+    """Hold the examples in memory, or make them per batch. `auto` holds up to 160 MB."""
 
 
 class PairsConfig(RecordFileConfig):
     anchor: Recipe[Name | None] = None
-    """The column of queries. By default `anchor`, or a usual name such as `query` or `question`."""
+    """The column of queries."""
     positive: Recipe[Name | None] = None
-    """The column of their matches. By default `positive`, or a usual name such as `answer`."""
+    """The column of the queries' matches."""
     negatives: Recipe[Names | None] = None
-    """The columns of texts that do not match. By default `negative`, `negative_1` and so on."""
+    """The columns of texts that do not match; `[]` for none."""
     max_negatives: Recipe[Whole | None] = None
     """Keep only the first so many negatives of each record."""
     ignore: Recipe[Names] = ()
-    """Columns to leave out, such as a score that every matching pair has."""
+    """Columns to leave out."""
     sequence_length: Recipe[Annotated[int, Field(ge=3, le=2**24)] | None] = None
     """Tokens per text; a longer one is cut. By default a pretrained encoder's limit, else 128."""
     cache: Layout[Cache] = "auto"
-    """Hold the padded tokens in memory, or pad them per batch. `auto` holds up to 160 MB."""
+    """Hold the examples in memory, or make them per batch. `auto` holds up to 160 MB."""
