@@ -12,7 +12,10 @@ from tensorflow.python.ops.handle_data_util import copy_handle_data
 
 READS_SHAPE = {"Shape", "ShapeN", "Size", "Rank"}
 # TensorFlow counts these as stateful, but they change nothing.
-_HARMLESS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+_HARMLESS = {
+    *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"),
+    *("CudnnRNNV3", "CudnnRNNBackpropV3"),  # Keras gives them no dropout.
+}
 _CALLS = {"StatefulPartitionedCall", "While", "If", "Case"}
 # This names the operations that one must be placed with, which a copy does not have beside it.
 _COLOCATION = "_class"

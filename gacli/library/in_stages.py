@@ -3,6 +3,7 @@
 The window keeps its batches until it closes, and then runs the trainer's own step on them.
 """
 
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -20,7 +21,7 @@ from gacli.accumulation.patches.batch_norm import WholeBatchNorm
 from gacli.accumulation.stages.program import cut, tensors_in, with_tensors
 from gacli.accumulation.stages.reductions import Sum
 from gacli.accumulation.stages.sizes import measure_stages, peak_size
-from gacli.accumulation.stages.store import Store, make_store
+from gacli.accumulation.stages.store import Store, default_folder, make_store
 from gacli.accumulation.step import LossOf, Step
 from gacli.accumulation.summary import Summary
 from gacli.accumulation.trace import trace_model, with_rows
@@ -94,11 +95,16 @@ class StagedStep(WindowedStep):
         specs = [keras.tree.map_structure(self._spec_of, batch) for batch in batches]
         # A loss over the whole batch needs to know its shapes. Else one graph serves all lengths.
         couples = self.forward.losses.couples_examples
-        specs += [] if couples or self._spec is None else [self._spec]
+        if self._has_fixed_size and len({int(rows_of(batch)) for batch in batches}) > 1:
+            raise ValueError(
+                "The model reads the size of its batch, so batch norm over the whole window needs "
+                "batches of one size. Batch the data with drop_remainder=True."
+            )
+        specs += [] if couples or self._has_fixed_size or self._spec is None else [self._spec]
         self._spec = spec = reduce(partial(keras.tree.map_structure, _common_spec), specs)
         key = repr((spec, couples and self._most_examples))
         if key not in self._graphs:
-            self._graphs[key] = self._trace_window(spec, self._store_for(batches[0]))
+            self._graphs[key] = self._trace_window(spec, batches[0])
         return self._graphs[key]
 
     def _spec_of(self, part: Any) -> tf.TypeSpec | None:
@@ -106,21 +112,34 @@ class StagedStep(WindowedStep):
         return spec if self._has_fixed_size else with_rows(None, spec)
 
     def _store_for(self, batch: Any) -> Store | None:
-        if self._place != "auto":
-            return make_store(self._place)
         x, _, _ = keras.utils.unpack_x_y_sample_weight(batch)
         stored = measure_stages(self.forward, self._trace.cuttable_norms, x).stored
-        size = peak_size(stored, ()) * self._slots
-        if size * len(self._parts) > _MOST_OF_HOST * host_memory():
-            return make_store("disk")
-        is_large = tf.config.get_visible_devices("GPU") and size > _SMALL_STORE
-        return make_store("host" if is_large else "device")
+        each = peak_size(stored, ()) * self._slots
+        place, total = self._place, each * len(self._parts)
+        if place == "auto":
+            is_large = tf.config.get_visible_devices("GPU") and each > _SMALL_STORE
+            in_memory = "host" if is_large else "device"
+            place = "disk" if total > _MOST_OF_HOST * host_memory() else in_memory
+        room = shutil.disk_usage(default_folder()).free if place == "disk" else host_memory()
+        if total > room:
+            raise ValueError(
+                f"Batch norm over the whole window stores {total / 1e9:,.1f} GB, and there is room "
+                f"for {room / 1e9:,.1f}. Pass activation_store='disk' with $TMPDIR on a disk that "
+                "has room, or batch_norm='ghost'."
+            )
+        return make_store(place)
 
-    def _trace_window(self, spec: Any, store: Store | None) -> Any:
+    def _trace_window(self, spec: Any, sample: Any) -> Any:
         rows = tf.nest.flatten(spec)[0].shape[0]
         with self._strategy.scope():
             trace = trace_model(self.forward, spec, rows)
+        if set(trace.cuttable_norms) != set(self._trace.cuttable_norms):  # That one was eager.
+            raise ValueError(
+                "The whole window cannot reach batch norm that is called in a loop, a conditional "
+                "or a tf.function. Call it directly, or pass batch_norm='keep'."
+            )
         forward = self.forward.with_layout(WholeBatchNorm(trace.cuttable_norms))
+        store = self._store_for(sample)
         share_size = self._most_examples
         step = _WindowStep(
             forward=forward,

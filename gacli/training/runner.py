@@ -15,6 +15,7 @@ from gacli.accumulation.update import StepOutcome, StepReport
 from gacli.assembly.variables import snapshot
 from gacli.compat.runtime import bodies_as_functions
 from gacli.data.base import Split
+from gacli.errors import GacliError
 from gacli.layout.plan import Layout
 from gacli.layout.token_plan import TokenCount
 from gacli.layout.xla import is_xla_refusal
@@ -131,7 +132,10 @@ class StepRunner:
         except tf.errors.OpError as error:
             store = self.layout.stages.store if self.layout.stages else None
             if store and store.failure:
-                raise store.failure from error
+                advice = (
+                    "The checkpoints are whole, so resume, with another activation_dir if need be."
+                )
+                raise GacliError(f"{store.failure} {advice}") from error
             raise
         return [StepReport(*row) for row in rows.numpy()[start : int(done)].tolist()]
 

@@ -164,15 +164,16 @@ class _Verifier:
         """
         probe = OptimizerConfig.model_validate({"_target_": f"{PROBE_MODULE}.GradientProbe"})
         changes = {"optimizer": probe, "schedule": ScheduleConfig()}
-        if in_float64:  # It is slow, and has no rounding that further steps would have to outvote.
-            changes["verify"] = VerifyConfig(steps=1)
+        if in_float64:  # It is slow. Three steps show what one step leaves behind for the next.
+            changes["verify"] = VerifyConfig(steps=min(3, own.config.verify.steps))
         # A worker on another host cannot read the file, and has the starting weights alone.
         start = None if own.config.strategy.resource_spec else reference.path
         first, second = (
             self._run(run.config.model_copy(update=changes), start, in_float64).recorded
             for run in (own, reference)
         )
-        gradients, state = gradient_drift(first, second), weight_drift(first, second)
+        gradients = gradient_drift(first, second, worst=in_float64)
+        state = weight_drift(first, second)
         self._show("Distance between the gradients", gradients)
         if state.overall:  # All that moves without an optimizer, such as batch norm's statistics.
             self._show("Drift of the layers' own state", state)

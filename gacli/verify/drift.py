@@ -36,10 +36,10 @@ def weight_drift(run: Recording, reference: Recording) -> Drift:
     )
 
 
-def gradient_drift(run: Recording, reference: Recording) -> Drift:
-    """The relative distance of the gradients, at the median step.
+def gradient_drift(run: Recording, reference: Recording, worst: bool = False) -> Drift:
+    """The relative distance of the gradients, at the median step or the `worst`.
 
-    Rounding may flip a ReLU or a maximum at an odd step. A fault shows at every step.
+    In float32, rounding may flip a ReLU or a maximum at an odd step. A fault shows at every step.
     """
     by_step = [
         _drift(
@@ -49,8 +49,8 @@ def gradient_drift(run: Recording, reference: Recording) -> Drift:
         )
         for step in range(int(reference["steps"]))
     ]
-    median = statistics.median_low(drift.overall for drift in by_step)
-    return next(drift for drift in by_step if drift.overall == median)
+    chosen = (max if worst else statistics.median_low)([drift.overall for drift in by_step])
+    return next(drift for drift in by_step if drift.overall == chosen)
 
 
 def _drift(arrays: Iterable[tuple[str, np.ndarray, np.ndarray, np.ndarray]]) -> Drift:

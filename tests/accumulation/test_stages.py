@@ -1,5 +1,7 @@
 """The parts of the stage engine that need no model: moments, sizes and the stores."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -41,3 +43,15 @@ def test_a_store_gives_back_what_it_was_given_in_any_order(place, tmp_path):
             found = store.get(other, is_last := random.random() < 0.45)
             assert found.dtype == held[other].dtype
             np.testing.assert_array_equal(found, held.pop(other) if is_last else held[other])
+
+
+def test_the_disk_reuses_what_values_of_other_sizes_have_freed(tmp_path):
+    store = make_store("disk", tmp_path)
+    store.put("kept", np.zeros(10, np.float32))
+    for size in (100, 50, 25, 200):
+        keys = range(400 // size)
+        for key in keys:
+            store.put(key, np.zeros(size, np.float32))
+        for key in keys:
+            store.get(key, is_last=True)
+    assert os.fstat(store._file.fileno()).st_size == 4 * 410

@@ -10,11 +10,14 @@ import tensorflow as tf
 from keras import layers, ops
 
 from gacli import AccumBatchNormalization, GradientAccumulateModel
+from gacli.accumulation.stages.store import HostStore
 from gacli.errors import GacliError, UserError
+from gacli.runs.folder import RunFolder
 from tests.accumulation.wrappers import fit, scope
 from tests.harness import (
     LIMIT,
     Recipe,
+    Run,
     cross_entropy,
     drift,
     mlp,
@@ -23,6 +26,7 @@ from tests.harness import (
     tokens,
     vectors,
 )
+from tests.trimming.texts import Texts
 
 SLOW = pytest.mark.slow
 # 53 examples make steps of 23, 23 and 7.
@@ -137,6 +141,15 @@ def masked():
     )
 
 
+def densely_connected():
+    keras.utils.set_random_seed(0)
+    x = inputs = keras.Input((5, 4, 2))
+    for _ in range(3):
+        x = layers.Concatenate()([x, ops.tanh(norm()(conv(2)(x)))])
+    pooled = layers.GlobalAveragePooling2D()(ops.tanh(norm()(x)))
+    return keras.Model(inputs, layers.Dense(3)(pooled)), *images(5, 4, 2)
+
+
 def far_from_zero():
     """Sums of squares in float32 would have nothing left of the variance."""
     x, y = vectors()
@@ -144,7 +157,11 @@ def far_from_zero():
 
 
 @pytest.mark.parametrize(
-    "make", [pytest.param(subclassed, marks=SLOW), pytest.param(masked, marks=SLOW), far_from_zero]
+    "make",
+    [
+        *(pytest.param(one, marks=SLOW) for one in (subclassed, masked, densely_connected)),
+        far_from_zero,
+    ],
 )
 def test_any_model(tmp_path, make):
     recipe = Recipe(tmp_path, *make(), *KEYS)
@@ -164,14 +181,77 @@ def test_with_a_loss_over_the_whole_batch(tmp_path):
 
 
 @SLOW
-def test_with_dropout_drop_path_and_adapters(tmp_path):
-    keys = "lora.rank=2", "lora.targets=[wide]", "dataset.shuffle=true"
-    body = keras.Sequential([residual_net(dropout=0.3), layers.Dense(8, name="wide"), norm()])
-    model = keras.Sequential([keras.Input((5, 4, 2)), body, layers.Dense(3)])
-    recipe = Recipe(tmp_path, model, *images(5, 4, 2), *KEYS)
-    for more in ((), keys):
-        whole, split = recipe.train(*more), recipe.train(*more, "accum_steps=5")
-        assert drift(split.weights, whole.weights, recipe.start) <= LIMIT
+def test_with_dropout_drop_path_and_mixup(tmp_path):
+    keys = "dataset.shuffle=true", "dataset.augment.mixup=0.4"
+    recipe = Recipe(tmp_path, residual_net(dropout=0.3), *images(5, 4, 2), *KEYS, *keys)
+    whole, split = recipe.train(), recipe.train("accum_steps=5")
+    assert drift(split.weights, whole.weights, recipe.start) <= LIMIT
+
+
+@SLOW
+def test_with_trimmed_texts(tmp_path):
+    embedding = layers.Embedding(260, 4, mask_zero=True)
+    stack = embedding, norm(), layers.Dropout(0.2), layers.GlobalAveragePooling1D(), layers.Dense(2)
+    model = seeded(keras.Input((40,), dtype="int32"), *stack)
+    recipe = Texts(tmp_path, "classification", model)
+    whole, split = recipe.train("trim_padding=false"), recipe.train("accum_steps=3")
+    assert split.result["trim_padding"] and split.result["activation_store"] == "device"
+    assert drift(split.weights, whole.weights, model.get_weights()) <= LIMIT
+
+
+@SLOW
+def test_on_two_workers(gacli, residual, tmp_path):
+    keys = "strategy.workers=2", "strategy.accelerator=cpu", "accum_steps=2", "run_dir=run"
+    done = gacli("train", *residual.overrides, *keys)
+    assert done.code == 0, done.output
+    assert_like_keras(residual, Run(RunFolder(tmp_path / "run"), []))
+
+
+@SLOW
+def test_auto_splits_the_batch_and_then_finds_room_for_the_store(residual, monkeypatch):
+    monkeypatch.setattr("gacli.layout.memory.MemoryPlanner.available", lambda self: 30_000)
+    monkeypatch.setattr("gacli.layout.memory.allocated", lambda dist: 0)
+    run = residual.train("accum_steps=auto")
+    assert run.result["accum_steps"] > 1 and run.result["activation_store"] == "disk"
+    assert_like_keras(residual, run)
+
+
+def test_the_noise_scale_keeps_no_gradient_of_a_weight_waiting(tmp_path, monkeypatch):
+    shapes = set()
+    monkeypatch.setattr(HostStore, "put", spying(HostStore.put, shapes))
+    recipe = Recipe(tmp_path, mlp(norm(), layers.Dense(5), norm()), *vectors(), *KEYS)
+    run = recipe.train("micro_batch_size=2", "noise_scale=true", "activation_store=host")
+    assert {shape[0] for shape in shapes} == {1, 2}
+    assert_like_keras(recipe, run)
+
+
+def spying(put, shapes):
+    return lambda store, key, array: (shapes.add(array.shape), put(store, key, array))[1]
+
+
+@keras.saving.register_keras_serializable("tests")
+class OwnNoise(layers.Layer):
+    """Notes its draws, which gacli does not tie to the example."""
+
+    drawn = []  # noqa: RUF012
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.seeds = keras.random.SeedGenerator(0)
+
+    def call(self, x, training=None):
+        noise = keras.random.truncated_normal(ops.shape(x), seed=self.seeds)
+        if training and not tf.executing_eagerly():
+            tf.numpy_function(lambda *both: self.drawn.append(both[0][0, 0]), [noise, x], [])
+        return x + noise
+
+
+@SLOW
+def test_each_micro_batch_has_its_own_seed_in_a_later_stage(tmp_path):
+    recipe = Recipe(tmp_path, mlp(norm(), OwnNoise()), *vectors(), *KEYS)
+    OwnNoise.drawn.clear()
+    recipe.train("accum_steps=4", "allow_drift=true", "max_steps=1")
+    assert len(set(OwnNoise.drawn)) == 4
 
 
 @SLOW

@@ -172,3 +172,14 @@ def test_real_workers_verify_and_a_lost_best_model(gacli, classifier):
     done = gacli("verify", *recipe.overrides)
     assert done.code == 0, done.output
     assert "PASS: the layout does not change the weights" in done.output
+
+
+def test_a_pretrained_model_is_validated_before_its_first_step(tmp_path):
+    keras.utils.set_random_seed(0)
+    model, (x, y), (x_test, y_test) = attention_model(), tokens(), tokens(9, seed=1)
+    keys = "task=language_model", "lora.rank=2", "optimizer.learning_rate=30", "max_steps=2"
+    run = Recipe(tmp_path, model, x, y, *SGD, *keys, x_test=x_test, y_test=y_test).train()
+    loss = float(cross_entropy()(y_test, model(x_test)))
+    assert run.result["initial_metrics"]["val_loss"] == pytest.approx(loss, rel=1e-5)
+    assert f"Before the first step: val_loss {loss:.4g}" in run.notices
+    assert "Training made the model worse: val_loss" in run.notices

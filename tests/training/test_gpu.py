@@ -53,8 +53,16 @@ def test_every_gpu_together_trains_the_cpus_weights(train, wrapper, jit):
     assert drift(weights, *on_the_cpu(train, *recipe)) <= LIMIT
 
 
-def test_verify_passes_on_ghost_batch_norm(gacli):
-    done = gacli("verify", "model=resnet", ACCELERATOR, "strategy=mirrored", "accum_steps=2")
+@pytest.mark.parametrize(
+    "norm",
+    [
+        "batch_norm.mode=ghost",
+        *(f"batch_norm.mode=batch activation_store={one}" for one in ("device", "host", "disk")),
+    ],
+)
+def test_verify_passes_on_batch_norm(gacli, norm):
+    layout = ACCELERATOR, "strategy=mirrored", "accum_steps=2"
+    done = gacli("verify", "model=resnet", *layout, *norm.split())
     assert done.code == 0, done.output
 
 

@@ -283,3 +283,11 @@ def test_an_operation_that_xla_lacks_is_found():
     median = tf.function(lambda x: tf.numpy_function(np.median, [x], tf.float32), jit_compile=True)
     found = without_gpu_kernel(median.get_concrete_function(tf.TensorSpec([3])))
     assert found == {"PyFunc(Tin=float32, Tout=float32) under XLA"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["XLA", "no XLA, float16, two replicas"])
+def test_the_stages_of_batch_norm_stay_on_the_gpu(data, monkeypatch, layout):
+    monkeypatch.chdir(data)
+    job = "dataset=arrays dataset.path=images.npz model=resnet model.filters=[2]"
+    assert host_operations(f"{job} batch_norm.mode=batch", layout) == set()

@@ -67,16 +67,18 @@ class Schedule:
 
         self._computed_first: dict[tf.Operation, Stage] = {}
         self._last_load: dict[str, int] = {}
+        self._stage_at: dict[int, Stage] = {}
         self._refills: dict[int, Stage] = {}
         self.last_forward_level = self._level_of(program.result)
         cuts, writes = defaultdict(list), defaultdict(list)
         for cut in program.cuts:
             cuts[self._level_of(cut)].append(cut)
-        for operation in effects:
-            writes[self._level[operation]].append(operation)
+        for operation, level in self._levels_of_state(effects).items():
+            writes[level].append(operation)
         self.stages: list[Stage] = []
         for level in sorted(cuts.keys() | writes.keys()):
-            self.stages.append(stage := Stage(level, cuts=cuts[level]))
+            self._stage_at[level] = stage = Stage(level, cuts=cuts[level])
+            self.stages.append(stage)
             if program.result in stage.cuts:  # The forward pass ends here, and the backward begins.
                 self._require(stage, self._parts[program.result], is_forward=True)
             needed = [tensor for cut in stage.cuts for tensor in self._parts[cut]]
@@ -136,6 +138,24 @@ class Schedule:
             if reads_values and not self._from_inputs.isdisjoint(sources):
                 self._from_inputs.add(operation)
 
+    def _levels_of_state(self, effects: list[tf.Operation]) -> dict[tf.Operation, int]:
+        """The level at which each effect runs, and each read of a variable that one of them writes.
+
+        A read goes with the next write, or else the last. In another stage it would see the
+        variable as all micro-batches have left it, and they would all draw from one seed.
+        """
+        levels = {effect: self._level[effect] for effect in effects}
+        writers = defaultdict(list)
+        for effect in effects:
+            for handle in written_variables(effect):
+                writers[source_of(handle).op].append(effect)
+        for read in self._unrepeatable - levels.keys():
+            writes = [write for one in self._inputs[read] for write in writers[one.op]]
+            later = (write for write in writes if self._order[write] > self._order[read])
+            if (level := self._level[next(later, writes[-1])]) >= self._level[read]:
+                levels[read] = level
+        return levels
+
     def _is_forward(self, stage: Stage) -> bool:
         return stage.level < self.last_forward_level
 
@@ -178,7 +198,14 @@ class Schedule:
     def _origin(self, stage: Stage, tensor: tf.Tensor, is_forward: bool) -> Stage | None:
         """The stage to load a tensor from, or None if it is to be computed."""
         operation, first = tensor.op, self._computed_first.get(tensor.op)
-        if first is None or operation in self._unrepeatable:
+        if first is None:
+            # A gradient's norm is taken where the gradient is, so that only the scalar waits.
+            level = self._level[operation]
+            is_early = self.last_forward_level <= level < stage.level and tensor.shape.rank == 0
+            return (
+                self._stage_at.get(level) if is_early and operation in self._from_inputs else None
+            )
+        if operation in self._unrepeatable:
             return first
         # A loop's list of activations cannot pass from one XLA program to another.
         if operation not in self._from_inputs or tensor.dtype in (tf.variant, tf.resource):
@@ -197,15 +224,14 @@ class Schedule:
         return None if stage.is_refill else self._refill(segment, before=stage)
 
     def _shape_origin(self, stage: Stage, shape: tf.Tensor) -> Stage | None:
-        """The stage that has the tensor whose shape this is, if `stage` has no other use for it."""
-        origins = [
-            self._computed_first.get(one.op)
-            for one in self._inputs[shape.op]
-            if one.op in self._from_inputs and not self._has(stage, one)
-        ]
-        if not origins or None in origins:
-            return None
-        return max(filter(None, origins), key=self.stages.index)
+        """An earlier stage that has the tensors whose shape this is, if `stage` lacks them."""
+        measured = [one for one in self._inputs[shape.op] if one.op in self._from_inputs]
+
+        def has_all(other: Stage) -> bool:
+            return all(self._has(other, one) for one in measured)
+
+        earlier = self.stages[: self.stages.index(stage)]
+        return None if has_all(stage) else next(filter(has_all, earlier), None)
 
     def _refill(self, segment: int, before: Stage) -> Stage:
         if segment not in self._refills:

@@ -1,9 +1,10 @@
 """Keeps the values that wait between stages outside the device: in host memory, or on disk."""
 
 import os
+import sys
 import tempfile
 import threading
-from collections import defaultdict
+from bisect import bisect
 from collections.abc import Hashable
 from functools import cached_property
 from pathlib import Path
@@ -58,9 +59,8 @@ class DiskStore:
         self.failure: GacliError | None = None
         self._lock = threading.Lock()
         self._extents: dict[Hashable, _Extent] = {}
-        self._free: dict[int, list[int]] = defaultdict(list)
-        """The offsets of the gaps, by their size. A gradient fits the gap of its activation."""
-        self._end = 0
+        self._gaps = [(0, sys.maxsize)]
+        """Where each free part of the file starts and stops, in order."""
 
     @cached_property
     def _file(self) -> IO[bytes]:
@@ -70,17 +70,15 @@ class DiskStore:
         content = _bytes_of(np.ascontiguousarray(array))
         try:
             with self._lock:
-                descriptor, gaps = self._file.fileno(), self._free[array.nbytes]
-                offset = gaps.pop() if gaps else self._end
-                self._end = max(self._end, offset + array.nbytes)
+                descriptor, offset = self._file.fileno(), self._take_room(array.nbytes)
                 self._extents[key] = _Extent(offset, array.shape, array.dtype)
             done = 0
             while done < array.nbytes:
                 done += os.pwrite(descriptor, content[done:], offset + done)
         except OSError as error:
             self.failure = GacliError(
-                f"Cannot store activations in {self._folder}: {error.strerror}. The checkpoints "
-                "are whole. Free some disk space or set activation_dir, then resume."
+                f"Cannot store activations in {self._folder}: {error.strerror}. Free some space "
+                "there, or choose a larger disk."
             )
             raise
 
@@ -93,11 +91,27 @@ class DiskStore:
         if is_last:
             with self._lock:
                 del self._extents[key]
-                self._free[array.nbytes].append(offset)
-                if not self._extents:  # The next step's sizes may differ, so it starts afresh.
-                    self._free.clear()
-                    self._end = 0
+                self._give_room(offset, offset + array.nbytes)
         return array
+
+    def _take_room(self, size: int) -> int:
+        index = next(at for at, (start, stop) in enumerate(self._gaps) if stop - start >= size)
+        start, stop = self._gaps[index]
+        self._gaps[index : index + 1] = [(start + size, stop)] if start + size < stop else []
+        return start
+
+    def _give_room(self, start: int, stop: int) -> None:
+        """Free a part of the file, and join it to the gaps beside it."""
+        if start == stop:
+            return
+        first = last = bisect(self._gaps, (start, stop))
+        if first and self._gaps[first - 1][1] == start:
+            first -= 1
+            start = self._gaps[first][0]
+        if self._gaps[last][0] == stop:
+            stop = self._gaps[last][1]
+            last += 1
+        self._gaps[first:last] = [(start, stop)]
 
 
 def make_store(place: str, folder: Path | None = None) -> Store | None:
