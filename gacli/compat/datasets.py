@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 _BATCHING = {"_BatchDataset", "_ParallelBatchDataset", "_PaddedBatchDataset", "_RebatchDataset"}
+_RANDOM = ("RandomUniform", "RandomStandardNormal", "RandomShuffle", "TruncatedNormal")
 _ENDING = {"_TakeDataset", "_TakeWhileDataset", "_ZipDataset"}
 
 
@@ -16,6 +17,15 @@ def has_batch_step(dataset: tf.data.Dataset) -> bool:
 def has_shuffle_step(dataset: tf.data.Dataset) -> bool:
     """Whether the pipeline calls `shuffle`, which may give each process another order."""
     return any(type(step).__name__ == "_ShuffleDataset" for step in _steps(dataset, set()))
+
+
+def draws_at_random(dataset: tf.data.Dataset) -> bool:
+    """Whether a step calls `tf.random`. Under a global seed, each reading repeats those draws."""
+    wrappers = (one for step in _steps(dataset, set()) for one in step._functions())
+    graphs = [one.function.graph.as_graph_def() for one in wrappers]
+    nodes = [node for graph in graphs for node in graph.node]
+    nodes += [node for graph in graphs for body in graph.library.function for node in body.node_def]
+    return any(node.op.startswith(_RANDOM) for node in nodes)
 
 
 def is_endless(dataset: tf.data.Dataset) -> bool:

@@ -16,7 +16,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gacli.compat.datasets import has_batch_step, has_shuffle_step, is_endless
+from gacli.compat.datasets import draws_at_random, has_batch_step, has_shuffle_step, is_endless
 from gacli.data import checks
 from gacli.data.splits import CHUNK_SIZE, chunks, digest
 from gacli.errors import UserError
@@ -113,10 +113,11 @@ def read_through(split: Any, name: str, batched: bool, reread: bool = True) -> A
     hashes = (one for batch in _batches(split, name, batched) for one in _hashes(batch))
     again = list(itertools.islice(hashes, REREAD))
     starts_alike = again == list(_hashes(_rows(arrays, slice(REREAD))))
-    if starts_alike and not (is_dataset and has_shuffle_step(split)):
+    is_random = is_dataset and draws_at_random(split)
+    if starts_alike and not is_random and not (is_dataset and has_shuffle_step(split)):
         return arrays
     found = np.fromiter(_hashes(arrays), "S16")
-    if not np.array_equal(
+    if is_random or not np.array_equal(
         np.sort(found), np.sort(np.fromiter(itertools.chain(again, hashes), "S16"))
     ):
         raise UserError(

@@ -91,7 +91,7 @@ def test_a_lone_node_is_the_chief(write, keys, devices):
         ("third:2222", "-oProxyCommand=x", "is not a host"),
         ("- address: second", "- address:", "node 1 needs an address"),
         ("port: 2200", "port: ssh", "ssh.lab.port must be a number"),
-        ("THREADS", "A=B", "'A=B' in ssh.lab.shared_envs is not a variable's name"),
+        ("THREADS", "A=B", "'A=***' in ssh.lab.shared_envs is not a variable's name"),
         ("username: trainer", "username: [a]", "must be one value"),
         (SPEC, "", "the file must hold keys"),
         (SPEC, "nodes: []", "one node or more"),

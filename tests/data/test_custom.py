@@ -168,6 +168,7 @@ def test_random_examples_are_refused_and_zero_weights_pointed_out(custom):
         def __getitem__(self, index):
             return X[index] + self.generator.normal(), Y[index]
 
+    tf.random.set_seed(0)  # As in a run, where each reading of a dataset repeats its draws.
     assert custom(PAIRS).warnings == custom(examples()).warnings == ()
     noisy = examples().map(lambda x, y: (x + tf.random.normal([], dtype=x.dtype), y))
     dropping = tf.data.Dataset.range(100).shuffle(100).map(lambda n: ([n], n % 2)).take(50)

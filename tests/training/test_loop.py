@@ -118,14 +118,14 @@ def test_early_stopping_without_validation_data_is_refused(tmp_path):
 
 @pytest.mark.parametrize("jit", [pytest.param("jit=true", marks=pytest.mark.slow), "jit=false"])
 def test_the_step_is_traced_once_and_its_graph_does_not_grow(tmp_path, monkeypatch, jit):
-    forward, sizes = Step.forward_with_metrics, []
+    forward, sizes = Step.update_metrics, []
 
     def measured(*arguments):
         result = forward(*arguments)
         sizes.append(len(tf.compat.v1.get_default_graph().get_operations()))
         return result
 
-    monkeypatch.setattr(Step, "forward_with_metrics", measured)
+    monkeypatch.setattr(Step, "update_metrics", measured)
     recipe = Recipe(tmp_path, mlp(), *vectors(1100), "global_batch_size=1024", "epochs=2", jit)
     for accum_steps in (8, 512):
         recipe.train(f"accum_steps={accum_steps}")

@@ -77,7 +77,7 @@ def known_scope(loss: keras.Loss, targets: Any, weight: Any) -> ScopeFinding | N
             f"The loss '{loss.name}' has loss_scope={declared!r}. Use 'example' or 'batch'."
         )
     if has_own_call(loss) and declared != "batch":
-        return ScopeFinding(loss, "batch", "has its own `__call__`")
+        return ScopeFinding(loss, "batch", "has its own `__call__`", may_be_mean=True)
     if declared:
         return ScopeFinding(loss, declared)
     # On flat outputs, a stock loss averages over the examples before it applies their weights.
@@ -105,7 +105,8 @@ def _probe(call: LossCall) -> ScopeFinding:
             graph = _traced(call)
             difference = _difference_in_parts(call)
     except Exception as error:
-        return ScopeFinding(call.loss, "batch", f"could not be probed ({type(error).__name__})")
+        reason = f"could not be probed ({type(error).__name__})"
+        return ScopeFinding(call.loss, "batch", reason, may_be_mean=True)
     if difference:
         return ScopeFinding(call.loss, "batch", difference)
     # A scalar may be linear in the examples only for now, as a mean with a floor is.
