@@ -50,7 +50,17 @@ def test_the_runs_own_splits_and_new_files_are_scored():
     assert scored("dataset.test_fraction=null", "dataset.test_path=new.csv", on_test=True) == 32
 
 
-@pytest.mark.parametrize("overrides", [[], ["dataset.validation_path=new.csv"], ["import_dir=a"]])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["dataset.validation_path=new.csv"],
+        ["import_dir=a"],
+        ["dataset.skip_unlabelled=true"],
+        ["dataset.skip_corrupt=true"],
+        ["dataset.images=[]"],
+    ],
+)
 @pytest.mark.parametrize("has_checkpoint", [True, False])
 def test_an_edited_file_is_refused(overrides, has_checkpoint):
     add_a_row(SALES)
@@ -66,6 +76,14 @@ def test_an_edited_file_is_refused(overrides, has_checkpoint):
 def test_another_split_of_the_training_data_is_refused(line, on_test):
     with pytest.raises(UserError, match=f"With another {line.partition('=')[0]}"):
         scored(line, on_test=on_test)
+
+
+@pytest.mark.parametrize("other", ["dataset.shuffle=false", "dataset.path=copy.csv"])
+def test_no_other_key_lets_the_training_data_be_split_anew(other):
+    shutil.copy(SALES, "copy.csv")
+    assert scored(other) == 3
+    with pytest.raises(UserError, match=r"With another dataset\.split_seed"):
+        scored("dataset.split_seed=1", other)
 
 
 def test_a_seed_that_was_edited_in_the_config_is_refused():
