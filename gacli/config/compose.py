@@ -14,6 +14,7 @@ from gacli.config.explain import explain
 from gacli.config.hydra.interpolation import limited_interpolation
 from gacli.config.hydra.loader import Loader
 from gacli.config.hydra.overrides import from_shell
+from gacli.config.keys import is_section
 from gacli.config.schema.root import Config, ValidationConfig
 from gacli.config.schema.section import Section, is_installed_with_gacli
 from gacli.config.schema.sweeps import SearchConfig, SweepConfig
@@ -116,9 +117,22 @@ def freeze(composed: DictConfig) -> Config:
     folder = keys.get("import_dir")
     context = {"import_dir": folder and Path(str(folder)).expanduser().absolute()}
     try:
-        return Config.model_validate(keys, context=context)
+        config = Config.model_validate(keys, context=context)
     except ValidationError as error:
         raise UserError(explain(error, Config, keys, own)) from error
+    if "hydra" in composed and "given_keys" in composed.hydra:
+        _unset_defaults(config, set(composed.hydra.given_keys))
+    return config
+
+
+def _unset_defaults(section: Section, given: set[str], prefix: str = "") -> None:
+    """Keep the defaults that the `Loader` filled in out of pydantic's record of what was set."""
+    for name, field in type(section).model_fields.items():
+        key = prefix + (field.alias or name)
+        if is_section(field.annotation):
+            _unset_defaults(getattr(section, name), given, f"{key}.")
+        elif key not in given:
+            section.model_fields_set.discard(name)
 
 
 def check_keys(composed: DictConfig) -> None:

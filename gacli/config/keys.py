@@ -90,6 +90,11 @@ class Setting:
     def is_recipe(self) -> bool:
         return kind_of(self.field) is not Kind.LAYOUT
 
+    @property
+    def is_omitted(self) -> bool:
+        """Whether it is at its default because no override and no config file gives it."""
+        return self.is_default and self.key.rpartition(".")[2] not in self.section.model_fields_set
+
 
 def settings_of(section: Section, prefix: str = "") -> Iterator[Setting]:
     """Every key under a section. The arguments of a user's `_target_` count as recipe."""

@@ -47,6 +47,17 @@ def _fine_tuning_rate(config: Config, reads_text: bool) -> tuple[float, str]:
     return TEXT_RATE if reads_text else IMAGE_RATE, "fine-tuning a pretrained model"
 
 
+def may_be_default_rate(config: Config) -> bool:
+    """Whether `auto` could have given the config's rate, which also takes the data and model."""
+    if not isinstance(config.optimizer, KerasOptimizer):
+        return False
+    return any(
+        default_rate(config, reads_text=text, trains_base=base)[0] == config.optimizer.learning_rate
+        for text in (True, False)
+        for base in (True, config.task.scores_tokens)
+    )
+
+
 def has_auto_rate(config: Config) -> bool:
     return isinstance(config.optimizer, KerasOptimizer) and config.optimizer.learning_rate == "auto"
 
@@ -57,7 +68,7 @@ def with_rate(config: Config, rate: Any) -> Config:
 
 
 def adopt_rate(config: Config, saved: Config) -> Config:
-    """Replace `auto` by the rate that the run began with, whatever the default is now."""
+    """Replace `auto` by the rate that the run began with."""
     if has_auto_rate(config) and isinstance(saved.optimizer, KerasOptimizer):
         return with_rate(config, saved.optimizer.learning_rate)
     return config

@@ -19,7 +19,7 @@ from gacli.launch.relay import Relay
 from gacli.launch.resume import plan_resume, read_run
 from gacli.launch.signals import Stop
 from gacli.launch.supervisor import Outcome, Supervisor
-from gacli.runs.config_file import write_config
+from gacli.runs.config_file import began_in_format_1, write_config
 from gacli.runs.events import Event, LoggedMetrics, Notice, Progress
 from gacli.runs.files import replacing, writing
 from gacli.runs.folder import RunFolder, resume_command
@@ -115,6 +115,8 @@ def _supervise(
     roll_back = _prepare_rollback(folder)
     try:
         with writing(folder.path):
+            if request.resumed and not folder.result.exists() and began_in_format_1(folder):
+                folder.update_result(first_format=1)  # Only the config that goes now shows it.
             write_config(request.config, folder.config)
             log = folder.log.open("ab", buffering=0)
     except GacliError:

@@ -7,14 +7,19 @@ from gacli.cluster.worker_request import WorkerRequest
 from gacli.config.auto_plan import AutoPlan
 from gacli.config.hydra.sources import read_mapping
 from gacli.config.keys import values_tagged
-from gacli.config.learning_rate import adopt_rate
+from gacli.config.learning_rate import adopt_rate, may_be_default_rate
 from gacli.config.recipe import LIMITS, recipe, recipe_digest
 from gacli.config.schema import Config
 from gacli.config.schema.schedule import FALL_TO_THE_END
 from gacli.config.schema.tags import Tag
 from gacli.errors import UserError
 from gacli.messages import counted
-from gacli.runs.config_file import LAST_CONFIG_KEY, read_run_config, risks_in_saved
+from gacli.runs.config_file import (
+    LAST_CONFIG_KEY,
+    began_in_format_1,
+    read_run_config,
+    risks_in_saved,
+)
 from gacli.runs.events import Notice
 from gacli.runs.files import writing
 from gacli.runs.folder import RunFolder, outputs_root, resume_command
@@ -37,7 +42,8 @@ def auto_folder(config: Config) -> RunFolder:
     path = outputs_root() / f"auto-{recipe_digest(config)}"
     earlier = outputs_root() / format_1_folder_name(config)
     with writing(outputs_root()):
-        return RunFolder(earlier if earlier.is_dir() and not path.is_dir() else path)
+        # Both exist once a command that gives one of today's defaults has started a new run.
+        return RunFolder(earlier if earlier.is_dir() else path)
 
 
 def read_run(folder: RunFolder) -> dict[str, Any]:
@@ -88,9 +94,10 @@ def plan_resume(
     result = read_run(folder)
     saved = read_run_config(folder)
     _check_trust(config, saved, folder, from_command)
-    if from_command:
+    is_old = began_in_format_1(folder)
+    if from_command and is_old:
         config = adopt_released_defaults(config, saved)
-    config = adopt_resolved(config, saved)
+    config = adopt_resolved(config, saved, is_old=is_old)
     _refuse_another_recipe(config, saved, folder)
 
     notices: list[Notice] = []
@@ -148,8 +155,13 @@ def _check_finished_files(folder: RunFolder, result: dict[str, Any]) -> tuple[bo
     return False, [Notice(describe_lost_file(folder, each), warning=True) for each in damage]
 
 
-def adopt_resolved(config: Config, saved: Config) -> Config:
-    """Take what the first attempt resolved and saved, since it is part of the recipe now."""
+def adopt_resolved(config: Config, saved: Config, *, is_old: bool) -> Config:
+    """Take what the first attempt resolved and saved, since it is part of the recipe now.
+
+    A run that `is_old` began in format 1, which resolved no learning rate.
+    """
+    if not is_old and may_be_default_rate(saved):
+        config = adopt_rate(config, saved)
     changes: dict[str, Any] = {}
     if config.precision == "auto":
         changes["precision"] = saved.precision
@@ -163,7 +175,7 @@ def adopt_resolved(config: Config, saved: Config) -> Config:
     if inherited and saved.global_batch_size and all(isinstance(size, int) for size in split):
         # The three sizes agree for one replica count only. Keep the one that bounds memory.
         changes["accum_steps"] = None
-    return adopt_rate(config, saved).model_copy(update=changes)
+    return config.model_copy(update=changes)
 
 
 def differences(saved: Config, config: Config) -> dict[str, str]:

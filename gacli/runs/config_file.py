@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from gacli.config.schema.sweeps import is_command_key
 from gacli.config.yaml_file import dump_yaml, parse_yaml
 from gacli.errors import UserError
 from gacli.runs.files import replacing
-from gacli.runs.folder import RunFolder
-from gacli.runs.migrations import migrate_config
+from gacli.runs.folder import DamagedResult, RunFolder
+from gacli.runs.migrations import is_format_1_config, migrate_config
 from gacli.runs.trust import (
     Risk,
     own_address,
@@ -81,6 +82,13 @@ def read_run_config(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
             f"  gacli train OVERRIDES --cfg job > {shlex.quote(str(folder.config))}"
         ) from error
     return read_config(folder.config, overrides) if overrides else config
+
+
+def began_in_format_1(folder: RunFolder) -> bool:
+    with suppress(DamagedResult):
+        if folder.read_result().get("first_format") == 1:
+            return True
+    return is_format_1_config(read_mapping(folder.config))
 
 
 def risks_in_saved(path: Path, saved: Config) -> list[Risk]:

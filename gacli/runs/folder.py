@@ -14,7 +14,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from gacli.errors import UserError
 from gacli.runs.files import replacing, strict_json, writing
-from gacli.runs.migrations import FORMAT_VERSION, refuse_newer_format
+from gacli.runs.migrations import FORMAT_VERSION, migrate_result, refuse_newer_format
 
 
 class _ResultFields(BaseModel, strict=True):
@@ -118,7 +118,7 @@ class RunFolder:
                 f"Cannot read {self.result}: {cause}. Remove that file, and "
                 f"`{resume_command(self.path)}` writes it again from the checkpoints."
             ) from error
-        return result
+        return migrate_result(result)
 
     def update_result(self, **fields: Any) -> None:
         version = {"format_version": FORMAT_VERSION}

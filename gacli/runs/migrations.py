@@ -69,10 +69,15 @@ def refuse_newer_format(path: Path, version: int, newest: int = FORMAT_VERSION) 
 # The files of a run or a sweep.
 
 
+def is_format_1_config(keys: dict[str, Any]) -> bool:
+    flat = dotted(keys)
+    return _SINCE_FORMAT_2 not in flat and flat.keys() >= _SINCE_FORMAT_1
+
+
 def migrate_config(keys: dict[str, Any]) -> dict[str, Any]:
     """Complete a `config.yaml`. It states no version, but it has every key of its own format."""
     flat = dotted(keys)
-    if _SINCE_FORMAT_2 in flat or not flat.keys() >= _SINCE_FORMAT_1:
+    if not is_format_1_config(keys):
         return keys
     old = _format_1_defaults(flat)
     changes = {key: value for key, value in old.items() if key not in flat}
@@ -83,6 +88,11 @@ def migrate_config(keys: dict[str, Any]) -> dict[str, Any]:
     for key, value in changes.items():
         keys = _with_key(keys, key, value)
     return keys
+
+
+def migrate_result(fields: dict[str, Any]) -> dict[str, Any]:
+    """Complete a `result.json`. Its `first_format` stays when a resume writes today's format."""
+    return fields | {"first_format": 1} if fields.get("format_version") == 1 else fields
 
 
 def migrate_sweep(fields: dict[str, Any], job_count: int) -> dict[str, Any]:
@@ -140,7 +150,7 @@ def with_format_1_defaults(config: Config) -> Config:
 
 
 def adopt_released_defaults(config: Config, saved: Config) -> Config:
-    """Where the command leaves a key at its default, keep the default that the run began with."""
+    """Where the command omits a key, keep the default of format 1, in which the run began."""
     values = _values_of(saved)
     kept = {key: old for key, old in _changed_defaults(config).items() if values.get(key) == old}
     if getattr(config.model, "converter", None) == "auto" and "model.converter" in values:
@@ -149,13 +159,15 @@ def adopt_released_defaults(config: Config, saved: Config) -> Config:
 
 
 def _changed_defaults(config: Config) -> dict[str, Any]:
-    """The format-1 default of each key that stands at another default today."""
+    """The format-1 default of each omitted key that has another default today."""
     settings = {each.key: each for each in settings_of(config)}
     old = _format_1_defaults(_values_of(config))
+    # A command of format 1 could give `model.converter=auto`, and none of the other new defaults.
+    omitted = {key for key in old if settings[key].is_omitted} | {"model.converter"}
     return {
         key: value
         for key, value in old.items()
-        if settings[key].is_default and settings[key].value != value
+        if key in omitted and settings[key].is_default and settings[key].value != value
     }
 
 

@@ -15,7 +15,7 @@ from gacli.config.recipe import LIMITS
 from gacli.config.schema.sweeps import is_command_key
 from gacli.errors import UserError
 from gacli.launch.resume import adopt_resolved, differences, plan_resume, risks_in_resume
-from gacli.runs.config_file import read_config, read_run_config, write_config
+from gacli.runs.config_file import began_in_format_1, read_config, read_run_config, write_config
 from gacli.runs.files import writing
 from gacli.runs.folder import resume_command
 from gacli.runs.migrations import adopt_released_defaults
@@ -121,7 +121,9 @@ def recipe_edits(plan: Plan, job: SweepJob) -> dict[str, str]:
         return {"": f"  {error}"}
     # A callback's file is often named by the clock. A job takes new limits when it next runs.
     ignored = {"callbacks", *(set(LIMITS) & set(map(key_of, plan.job_changes)))}
-    found = differences(saved, adopt_resolved(adopt_released_defaults(now, saved), saved))
+    if is_old := plan.command.first_format == 1 or began_in_format_1(job.folder):
+        now = adopt_released_defaults(now, saved)
+    found = differences(saved, adopt_resolved(now, saved, is_old=is_old))
     return {key: line for key, line in found.items() if key not in ignored}
 
 

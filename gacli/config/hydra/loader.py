@@ -36,6 +36,7 @@ from gacli.config.hydra.sources import (
 )
 from gacli.config.keys import is_section, known_keys
 from gacli.config.own_keys import find_own_keys
+from gacli.config.recipe import dotted
 from gacli.config.schema.root import VARIANTS, Config
 from gacli.config.schema.section import Section
 from gacli.errors import UserError
@@ -137,6 +138,8 @@ class Loader(ConfigLoaderImpl):
             if own := find_own_keys(unresolved, self._merged, set(map(key_of, overrides))):
                 with open_dict(config.hydra):  # It travels with the config, to `freeze`.
                     config.hydra.own_keys = list(map(literal, own))
+            with open_dict(config.hydra):
+                config.hydra.given_keys = [key for key in dotted(unresolved) if key in known_keys()]
             _fill_defaults(config, Config)
             _apply_hydra_keys(config)
         for plug_in in ("launcher", "sweeper"):  # Hydra resolves these later, without the limit.
