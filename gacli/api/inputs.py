@@ -46,6 +46,8 @@ class Inputs:
     """What writes each file, by its name."""
     own_code: dict[str, Any] | None = None
     """The caller's classes and functions in the model, by the names that Keras saves."""
+    compiled_model: "keras.Model | None" = None
+    """The caller's model, if it has a loss that its file lacks."""
     notices: list[Notice] = field(default_factory=list)
 
     def add_file(self, key: str, name: str, write: Callable[[Path], Any]) -> None:
@@ -64,6 +66,7 @@ def add_model(inputs: Inputs, model: "keras.Model") -> None:
     if not isinstance(model, keras.Model):
         raise UserError(f"model must be a keras.Model, not a {type(model).__name__}.")
     if model.compiled:
+        inputs.compiled_model = model if getattr(model, "loss", None) is not None else None
         inputs.notices.append(Notice(COMPILED))
     check_saves(model)
     layers = [model, *sublayers(model)]
@@ -76,6 +79,14 @@ def add_model(inputs: Inputs, model: "keras.Model") -> None:
     if own_code or any(isinstance(layer, keras.layers.Lambda) for layer in layers):
         inputs.own_code = own_code
         inputs.add_file("model.code", f"code-{design}.pkl", partial(_pickle, "model", own_code))
+
+
+def check_loss(inputs: Inputs, config: Config, folder: RunFolder) -> None:
+    """Refuse a compiled loss as the training process would, which never sees it."""
+    if inputs.compiled_model is not None and not folder.has_trained():
+        from gacli.models.build import check_compiled_loss
+
+        check_compiled_loss(inputs.compiled_model, config)
 
 
 def _save_model(model: "keras.Model", path: Path) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from gacli.api.inputs import Inputs, add_data, add_model, match_earlier_inputs, stored
+from gacli.api.inputs import Inputs, add_data, add_model, check_loss, match_earlier_inputs, stored
 from gacli.api.overrides import Overrides, as_arguments
 from gacli.api.run import Run
 from gacli.cluster.discovery import find_cluster
@@ -122,6 +122,7 @@ def _run_as_chief(
 ) -> tuple[Outcome, Stop]:
     stop = Stop()
     try:
+        check_loss(inputs, config, folder)
         with _prepared(config, arguments, inputs, folder) as ready, stop_on_signals() as stop:
             outcome = run_with_display(Job(ready, folder, cluster=cluster), stop, says_error=False)
     except GacliError as error:

@@ -92,8 +92,8 @@ def assemble(
     problem = task.problem(data.info)
     model, outputs = starting_model(config, problem, sample(data)[0], family)
     data = with_pixel_range(data, model, getattr(config.model, "pixel_range", 1))
-    if not (config.task.loss or problem.outputs or kept_preset):  # A run that has begun goes on.
-        check_compiled_loss(model)
+    if not kept_preset:  # A run that has begun goes on.
+        check_compiled_loss(model, config)
     unloadable = check_saves(model)
     lora, start = adapt(model, config, problem, family)
     freeze(model, config.model.freeze)

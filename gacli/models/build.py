@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from gacli.compat.layers import sublayers
+from gacli.config.schema import Config
 from gacli.config.schema.models import (
     ApplicationConfig,
     FileConfig,
@@ -18,7 +19,7 @@ from gacli.config.schema.models import (
 from gacli.config.schema.section import Target
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
-from gacli.models import application, mixed
+from gacli.models import application, file, mixed
 from gacli.models.instantiate import describe, instantiate
 from gacli.models.pretrained import Family
 from gacli.models.spec import Problem
@@ -106,15 +107,21 @@ def freeze(model: keras.Model, patterns: Iterable[str]) -> None:
         )
 
 
-def check_compiled_loss(model: keras.Model) -> None:
-    """Refuse a model that was compiled with an unusual loss, which gacli would not use."""
+def check_compiled_loss(model: keras.Model, config: Config) -> None:
+    """Refuse a model that was compiled with an unusual loss, which the task's would replace."""
+    # A run of gacli 0.1 goes on as it began, on each worker and in each job of its sweep.
+    if config.task.loss or config.task.name == "multi_output" or config.dataset.legacy_reading:
+        return
     loss = getattr(model, "loss", None) if model.compiled else None
+    if loss is None and isinstance(config.model, FileConfig):
+        loss = file.saved_loss(config.model.path)
     name = loss if isinstance(loss, str) else getattr(loss, "name", getattr(loss, "__name__", loss))
     is_plain = _PLAIN_LOSSES.fullmatch(str(name)) and not getattr(loss, "label_smoothing", 0)
     if loss is not None and not is_plain:
         raise UserError(
             f"The model was compiled with the loss {name}, and gacli would train it with the "
-            "task's own. Name that loss in task.loss, or remove the call of compile()."
+            "task's own. Name that loss, or the one to use instead, in task.loss, or remove the "
+            "call of compile()."
         )
 
 

@@ -1,9 +1,11 @@
 """`model=file`: a saved Keras model, with its weights."""
 
+import json
 import pickle
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -50,6 +52,26 @@ def load(
         )
     except Exception as error:  # a damaged file fails in zipfile, json, h5py or Keras
         raise UserError(f"Cannot load '{path}': {explain(error)}") from error
+
+
+def saved_loss(path: Path) -> Any:
+    """The loss that a file was compiled with, as its name or its settings. Nothing is imported."""
+    with zipfile.ZipFile(path) as archive:
+        compiled = json.loads(archive.read("config.json")).get("compile_config") or {}
+    return _described(compiled.get("loss"))
+
+
+def _described(loss: Any) -> Any:
+    if isinstance(loss, list):
+        return list(map(_described, loss))
+    if not (isinstance(loss, dict) and "class_name" in loss):
+        return loss
+    settings = loss.get("config")
+    if loss["class_name"] == "function":
+        return settings
+    settings = settings if isinstance(settings, dict) else {}
+    name = settings.get("name") or loss["class_name"]
+    return SimpleNamespace(name=name, label_smoothing=settings.get("label_smoothing"))
 
 
 def explain(error: BaseException) -> str:

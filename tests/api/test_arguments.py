@@ -118,3 +118,17 @@ def test_a_dataset_counts_as_its_examples():
     ) == files_of((X, Y))
     steps = keras.Sequential([keras.Input((4, 3)), keras.layers.Dense(2)])
     assert files_of(either, steps) == files_of((X[None], Y[None]))
+
+
+def test_a_compiled_loss_is_never_replaced_by_a_different_one(tmp_path, monkeypatch):
+    def launch(*_, **__):
+        raise gacli.UserError("It got as far as the launch.")
+
+    monkeypatch.setattr("gacli.api.start.run_with_display", launch)
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    model.compile("adam", "huber")
+    keys = ["task=regression", f"run_dir={tmp_path / 'run'}"]
+    with pytest.raises(gacli.UserError, match=r"compiled with the loss huber.*task\.loss"):
+        gacli.train(keys, model, (X, Y))
+    with pytest.raises(gacli.UserError, match="the launch"):
+        gacli.train([*keys, "task.loss={_target_:keras.losses.Huber}"], model, (X, Y))

@@ -100,6 +100,31 @@ def save(*stack):
 FILE = ("model=file", "model.path=my model.keras")
 
 
+@pytest.mark.parametrize(
+    ("loss", "refused"),
+    [
+        ("huber", "huber"),
+        (keras.losses.Huber(), "huber_loss"),
+        (keras.losses.huber, "huber"),
+        (keras.losses.CategoricalCrossentropy(label_smoothing=0.1), "categorical_crossentropy"),
+        (keras.losses.SparseCategoricalCrossentropy(), None),
+        (keras.losses.sparse_categorical_crossentropy, None),
+    ],
+)
+def test_nor_is_the_loss_that_a_file_was_compiled_with(assembled, loss, refused):
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(3)])
+    model.compile("adam", loss)
+    model.save("my model.keras")
+    if not refused:
+        assert assembled(*FILE).model.output_shape == (None, 3)
+        return
+    with pytest.raises(UserError, match=rf"compiled with the loss {refused},.*task\.loss"):
+        assembled(*FILE)
+    named = "task.loss={_target_:keras.losses.SparseCategoricalCrossentropy,from_logits:true}"
+    for key in (named, "dataset.legacy_reading=true") if loss == "huber" else ():
+        assert assembled(*FILE, key).model.output_shape == (None, 3)
+
+
 def test_a_file_keeps_its_weights_and_follows_the_precision(assembled, policy):
     saved = save(keras.Sequential([layers.Dense(6)]), layers.Dense(3), layers.Softmax())
     policy("mixed_bfloat16")
