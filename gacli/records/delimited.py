@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -20,7 +20,7 @@ from gacli.records.header import (
     trim,
     usual_rows,
 )
-from gacli.records.options import ReadOptions, clean
+from gacli.records.options import ReadOptions, as_written, clean
 from gacli.records.streams import MAX_LINE_CHARACTERS, read_lines
 
 DELIMITERS = ",;\t|"
@@ -29,6 +29,8 @@ OFTEN_UNQUOTED = "\t|"
 
 # Quotes are plain text, or they enclose whole cells, or also delimiters and line breaks.
 Quoting = Literal["plain", "cells", "csv"]
+
+_Tidy = Callable[[list[str]], list[str]]
 
 _INSIDE = r'(?:[^"]++|"")*+'
 _WHOLE, _OPENING, _MIDDLE, _CLOSING = (
@@ -84,10 +86,18 @@ def open_delimited(path: Path, expected: Expected, options: ReadOptions) -> Grid
     body = lines_from(header.last_line)
     if not header.row:
         body = _without_sep_line(body)
-    if quoting == "plain" or (options.verbatim and quoting == "cells"):
-        rows = _split_rows(body, header, quoting, options.verbatim)
+    # Spaces after the header's delimiters show that such spaces are no part of a cell.
+    is_padded = not options.exact_cells or bool(
+        header.row and f"{header.delimiter} " in next(lines_from(header.last_line - 1))
+    )
+    tidy = as_written if options.exact_cells else clean
+    if options.verbatim and quoting != "csv":
+        restore = str.rstrip if quoting == "plain" else unquote
+        rows = _split_rows(body, header, lambda cells: list(map(restore, cells)))
+    elif quoting == "plain":
+        rows = _split_rows(body, header, clean if is_padded else tidy)
     else:
-        rows = _parse_rows(path, body, header, options.legacy_reading)
+        rows = _parse_rows(path, body, header, tidy, is_padded, options.legacy_reading)
     skip_repeats = not (options.verbatim and options.legacy_reading)
     return Grid(header, checked_rows(path, rows, header, skip_repeats), quoting == "plain")
 
@@ -143,36 +153,39 @@ def unquote(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if cell[:1] == '"' and _WHOLE(cell) else cell
 
 
-def _split_rows(lines: Iterator[str], header: Header, quoting: Quoting, verbatim: bool) -> Rows:
+def _split_rows(lines: Iterator[str], header: Header, tidy: _Tidy) -> Rows:
     """Read a file in which each line is a row."""
-    restore = str.rstrip if quoting == "plain" else unquote
     for number, line in enumerate(lines, start=header.row + 1):
-        cells = line.split(header.delimiter)
-        yield number, list(map(restore, cells)) if verbatim else clean(cells)
+        yield number, tidy(line.removesuffix("\n").split(header.delimiter))
 
 
-def _parse_rows(path: Path, lines: Iterator[str], header: Header, is_legacy: bool) -> Rows:
+def _parse_rows(
+    path: Path, lines: Iterator[str], header: Header, tidy: _Tidy, is_padded: bool, is_legacy: bool
+) -> Rows:
     # Strict, or a quote left open would swallow rows unseen. That also refuses spaces after a
     # closing quote, so those are taken out first.
     delimiter = re.escape(header.delimiter)
     padding = re.compile(f'" +(?={delimiter}|$)')
-    quoted_cell = re.compile(rf'((?:^|{delimiter}) *"{_INSIDE}(?:"|\Z))(?: +(?={delimiter}|$))?')
+    quoted_cell = re.compile(rf'(^|{delimiter}) *("{_INSIDE}(?:"|\Z))(?: +(?={delimiter}|$))?')
     row_end = 0
 
     def unpadded(line: str) -> str:
-        if is_legacy or not padding.search(line):
+        if is_padded and (is_legacy or not padding.search(line)):
             return padding.sub('"', line)
         # A line that continues a row starts inside a quoted cell.
         opening = '"' if reader.line_num > row_end else ""
-        return quoted_cell.sub(r"\1", opening + line)[len(opening) :]
+        return quoted_cell.sub(r"\1\2", opening + line)[len(opening) :]
 
-    lines = (unpadded(line) if '" ' in line else line for line in lines)
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    lines = (
+        unpadded(line) if '" ' in line or (not is_padded and ' "' in line) else line
+        for line in lines
+    )
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=is_padded, strict=True)
     number = header.row
     try:
         for number, cells in enumerate(reader, start=header.row + 1):
             row_end = reader.line_num
-            yield number, clean(cells)
+            yield number, tidy(cells)
     except csv.Error as error:
         raise UserError(
             f"'{path}', row {number + 1}: a cell opens with a quote and does not close with one "

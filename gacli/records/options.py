@@ -25,6 +25,8 @@ class ReadOptions:
     """The training file's quotes were plain text, which settles a later file that is in doubt."""
     verbatim: bool = False
     """Keep the leading spaces and the Unicode form of cells, as in plain lines of text."""
+    exact_cells: bool = False
+    """Give a table's cells with all their white space, and in their own Unicode form."""
 
     @property
     def describes_a_table(self) -> bool:
@@ -53,6 +55,11 @@ def clean(cells: Iterable[str]) -> list[str]:
         else unicodedata.normalize("NFC", cell.strip("\u200b").strip())
         for cell in cells
     ]
+
+
+def as_written(cells: Iterable[str]) -> list[str]:
+    """Keep the cells as they are, but that one of only white space is empty."""
+    return ["" if cell.isspace() else cell for cell in cells]
 
 
 def match_name(name: str, names: Collection[str]) -> str | None:

@@ -87,8 +87,9 @@ def stream_records(
     """Yield each record, in bounded memory. A table's row is a dict, with None for an empty cell.
 
     `form` is a sentence that shows a proper record, for errors. The `likely` names tell a table's
-    header from a title above it.
+    header from a title above it. Cells come as they are written, as the texts of JSON do.
     """
+    options = replace(options, exact_cells=True)
     for path in shards.files:
         kind = kind_of(path, options.encoding)
         if kind == "json":
@@ -100,9 +101,12 @@ def stream_records(
                     yield Record(row, path, "row", number)
         else:
             with _open_grid(path, kind, Expected(likely=likely), options) as grid:
+                header = grid.header.names
+                names = [name or f"unnamed column {i}" for i, name in enumerate(header, start=1)]
                 for number, cells in grid.rows:
-                    pairs = zip(grid.header.names, cells, strict=True)
-                    row = {name: cell or None for name, cell in pairs if name}
+                    if grid.header.row and cells[0].strip() == header[0] and clean(cells) == header:
+                        continue  # Joined files repeat their header, with any spaces in it.
+                    row = {name: cell or None for name, cell in zip(names, cells, strict=True)}
                     yield Record(row, path, "row", number, is_flat=True)
 
 

@@ -23,7 +23,7 @@ from gacli.records.header import (
     find_header,
     trim,
 )
-from gacli.records.options import ReadOptions, clean, match_name, quoted
+from gacli.records.options import ReadOptions, as_written, clean, match_name, quoted
 from gacli.records.streams import damaged, limit_expansion, open_seekable
 
 
@@ -53,12 +53,13 @@ def open_workbook(path: Path, expected: Expected, options: ReadOptions) -> Itera
 
         name, header = _choose_sheet(path, load(False), head_of, expected, options)
         typed: set[int] = set()
+        tidy = as_written if options.exact_cells else clean
 
         def rows() -> Rows:
             below = itertools.islice(_values(path, load, name), header.row, None)
             for number, row in enumerate(below, start=header.row + 1):
                 typed.update(i for i, value in enumerate(row) if isinstance(value, float | Decimal))
-                yield number, _padded(clean(map(as_text, row)), len(header.names))
+                yield number, _padded(tidy(map(as_text, row)), len(header.names))
 
         yield Grid(header, checked_rows(path, rows(), header), typed=typed)
 

@@ -241,3 +241,37 @@ def test_preferences_score_only_what_follows_the_shared_turns(load, marked):
 def test_a_bad_preference_is_refused(load, record, message):
     with pytest.raises(UserError, match=message):
         load([record], "preferences")
+
+
+def test_cells_are_trained_on_as_they_are_written(load, marked, tmp_path):
+    rows = [
+        ["def f(x):\n", "    return x\n"],
+        [" Cafe\u0301? ", "  x  "],
+        ["a", ' "b", "c" \n "d"'],
+    ]
+    expected = marked([{"prompt": prompt, "completion": reply} for prompt, reply in rows])
+    assert "    return x\n<|im_end|>" in expected[0]
+    table = [["prompt", "", "completion"], *([prompt, "note", reply] for prompt, reply in rows)]
+    book = openpyxl.Workbook()
+    for row in table:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    for name, delimiter in (("a.csv", ","), ("a.tsv", "\t")):
+        with (tmp_path / name).open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file, delimiter=delimiter).writerows([*table, [" ", "", ""]])
+    for name in ("a.csv", "a.tsv", "a.xlsx"):
+        assert marked(tmp_path / name) == expected, name
+        assert "unnamed column 2" in " ".join(load(tmp_path / name).notices)
+
+
+@pytest.mark.parametrize(
+    ("text", "reply"),
+    [
+        ("prompt, completion\na, b\nprompt, completion\n", "b"),
+        ('prompt,completion\na, " b, c" \n', " b, c"),
+        ('prompt\tcompletion\na\t  say "b" \n', '  say "b" '),
+    ],
+)
+def test_spaces_around_a_cell_are_not_its_text(marked, tmp_path, text, reply):
+    (tmp_path / "a.csv").write_text(text)
+    assert marked(tmp_path / "a.csv") == marked([{"prompt": "a", "completion": reply}])

@@ -291,7 +291,7 @@ def _repeats(value: Any, chats: Sequence[list[Message]]) -> bool:
 
 
 def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str) and value.startswith("["):  # A table's cell may hold turns.
+    if isinstance(value, str) and value.lstrip().startswith("["):  # A cell may hold turns.
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(value) if '"role"' in value or '"from"' in value else value
     if isinstance(value, dict):
