@@ -13,6 +13,7 @@ import gacli.data
 from gacli.assembly.pixel_range import with_pixel_range
 from gacli.assembly.variables import weights_digest
 from gacli.config.schema import Config
+from gacli.config.schema.datasets.chats import ChatConfig
 from gacli.config.schema.datasets.images import ImagesConfig
 from gacli.config.schema.models import FileConfig, ModelConfig, PretrainedConfig
 from gacli.config.schema.section import Target
@@ -219,12 +220,24 @@ def load_data(config: Config, family: Family | None = None, **options: Any) -> D
     if isinstance(dataset, ImagesConfig) and dataset.image_size is None:
         size = trained_image_size(config.model, family)
         dataset = dataset.model_copy(update={"image_size": size})
+    if not options.get("saved") and (template := _adapters_template(config)):
+        dataset = dataset.model_copy(update={"template": template})
     task = make_task(config.task)
     tokenizer = family.tokenizer if family else None
     data = gacli.data.load(
         dataset, task=task.targets, seed=config.seed, tokenizer=tokenizer, **options
     )
     return replace(data, preset_files=family.files) if family else data
+
+
+def _adapters_template(config: Config) -> Path | None:
+    """The chat template that the adapter in `lora.path` learned, unless another is named."""
+    dataset = config.dataset
+    if not (config.lora.path and isinstance(dataset, ChatConfig)):
+        return None
+    from gacli.data.chat.template import find_template  # Only chats need Jinja.
+
+    return None if dataset.template or dataset.legacy_reading else find_template(config.lora.path)
 
 
 def sample(data: Data) -> tuple[Any, Any]:

@@ -22,6 +22,9 @@ from gacli.records import read_lines
 ANOTHER_TEMPLATE = "set dataset.template to chatml, alpaca, plain or a Jinja file"
 # The names that transformers gives a model's template, and its template for chats with tools.
 DEFAULT, TOOL_USE = "default", "tool_use"
+# The files and the folder in which transformers saves a tokenizer's templates.
+_FILE, _NAMED_FILES = "chat_template.jinja", "additional_chat_templates"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 # Today's date would change the examples from one start to the next. This is Llama 3's default.
 FIXED_DATE = datetime(2024, 7, 26)
 # The limits on rendering one chat. Published templates take a millisecond.
@@ -34,12 +37,28 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 _FIELD_OF_MESSAGE = r"""(\bm|msg|message|turn|\])(\.|\[['"]|\.get\(['"])"""
 
 
+def find_template(folder: Path) -> Path | None:
+    """Return the file that holds the template of a tokenizer saved in `folder`, if it has one."""
+    if (folder / _FILE).is_file():
+        return folder / _FILE
+    path = folder / _TOKENIZER_CONFIG
+    try:
+        return (
+            path if path.is_file() and json.loads(path.read_bytes()).get("chat_template") else None
+        )
+    except (ValueError, AttributeError) as error:
+        raise UserError(f"'{path}' is damaged. Restore it, or {ANOTHER_TEMPLATE}.") from error
+
+
 def read_templates(choice: str | Path) -> dict[str, str]:
     """Return, by name, a built-in template, a Jinja file or those of a tokenizer's config."""
     if isinstance(choice, str):
         return {DEFAULT: (Path(__file__).parent / f"templates/{choice}.jinja").read_text("utf-8")}
     text = "".join(read_lines(choice, None))
     if choice.suffix.lower() != ".json":
+        for_tools = choice.parent / _NAMED_FILES / f"{TOOL_USE}.jinja"
+        if choice.name == _FILE and for_tools.is_file():
+            return {DEFAULT: text, TOOL_USE: "".join(read_lines(for_tools, None))}
         return {DEFAULT: text}
     try:
         found = json.loads(text)["chat_template"]
