@@ -37,8 +37,9 @@ def load(
         saved=saved,
         announce=announce,
         warn=warnings.append,
+        trusts_labels=config.legacy_reading,
     )
-    data = task.complete(hydra.utils.get_object(opener)(config, request), saved)
+    data = task.complete(hydra.utils.get_object(opener)(config, request), request)
     if saved:
         data = data.with_pixel_range(saved.pixel_range)
     return replace(data, warnings=(*data.warnings, *warnings))

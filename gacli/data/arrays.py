@@ -157,8 +157,7 @@ def describe(
     info = replace(inputs, target_shape=y.shape[1:], fingerprint=fingerprint)
     labels = np.unique(np.concatenate([piece.labels for piece in contents]))
     info = request.targets.fit_arrays(info, labels, request.saved)
-    for warning in () if request.saved else request.targets.label_warnings(labels):
-        request.warn(warning)
+    request.check_labels(labels)
     checks.require_like_saved(info, request.saved)
     return request.saved or info
 

@@ -110,9 +110,11 @@ def _as_data(splits: Mapping[str, Any], config: CustomDatasetConfig, request: Re
 
     x, y = tf.nest.flatten(first[0])[0], tf.nest.flatten(first[1])[0]
     contents = [piece for part in found.values() for piece in part.store.contents]
+    if (names := splits.get("class_names")) is not None:
+        request = replace(request, trusts_labels=True)
     info = describe(x, y, contents, train.fingerprint, request)
     checks.require_weight_per_label(first[2], info)
-    if (names := splits.get("class_names")) is not None and not request.saved:
+    if names is not None and not request.saved:
         info = _with_class_names(info, names)
 
     def as_split(part: Part[ScannedSplit]) -> Split:

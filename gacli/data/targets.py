@@ -25,6 +25,8 @@ from gacli.messages import counted, did_you_mean
 
 # One stray label would otherwise ask for a last layer of any size.
 MAX_UNUSED_LABELS = 1_000_000
+# The largest values of 8 and 16 bits, which by custom mark what has no label.
+VOID_LABELS = (255, 65_535)
 # Probabilities may have been saved as float16, or to two decimals.
 SUM_TOLERANCE = 0.02
 
@@ -65,11 +67,15 @@ class TargetCodec(abc.ABC):
         """Say what is doubtful about the distinct labels in all splits."""
         return []
 
+    def void_label(self, seen: np.ndarray) -> int | None:
+        """Find among the distinct labels, in order, one that would be mistaken for a class."""
+        return None
+
     def renumber(self, encoded: np.ndarray, info: DataInfo) -> np.ndarray:
         """Finish encoding, now that `fit_arrays` has described the targets."""
         return encoded
 
-    def complete(self, data: Data, saved: DataInfo | None) -> Data:
+    def complete(self, data: Data, request: "Request") -> Data:
         """Describe or check whatever the source, which has returned `data`, could not."""
         return data
 
@@ -163,6 +169,10 @@ class ClassLabels(ClassCodec):
 
     def fit_arrays(self, info: DataInfo, seen: np.ndarray, saved: DataInfo | None) -> DataInfo:
         return replace(info, classes=_count_classes(int(seen.max()), len(seen), saved))
+
+    def void_label(self, seen: np.ndarray) -> int | None:
+        is_far_above = len(seen) > 1 and seen[-1] in VOID_LABELS and seen[-2] < 0.9 * seen[-1]
+        return int(seen[-1]) if is_far_above else None
 
     def label_warnings(self, seen: np.ndarray) -> list[str]:
         used = seen[seen != IGNORED_LABEL]
@@ -260,6 +270,9 @@ class Identities(ClassLabels):
 
     def fit_arrays(self, info: DataInfo, seen: np.ndarray, saved: DataInfo | None) -> DataInfo:
         return info
+
+    def void_label(self, seen: np.ndarray) -> int | None:
+        return None
 
     def label_warnings(self, seen: np.ndarray) -> list[str]:
         return super().label_warnings(seen) if len(seen) == 1 else []
@@ -431,3 +444,20 @@ class Request:
     """Is told of slow work, such as a download, before it starts."""
     warn: Callable[[str], None]
     """Collects the data's `warnings`."""
+    trusts_labels: bool = False
+    """Every label is a class, since the data names them all or a run of gacli 0.1 took it so."""
+
+    def check_labels(self, seen: np.ndarray) -> None:
+        """Refuse or warn of what is doubtful about a new run's distinct labels."""
+        self.refuse_void_label(self.targets, seen)
+        for warning in () if self.saved else self.targets.label_warnings(seen):
+            self.warn(warning)
+
+    def refuse_void_label(self, targets: TargetCodec, seen: np.ndarray) -> None:
+        if not (self.saved or self.trusts_labels) and (void := targets.void_label(seen)):
+            raise UserError(
+                f"The label {void:,} is far above the next, {int(seen[-2]):,}, and would train as "
+                "a class. If it marks a void or missing label, give -1 in its place. If it is a "
+                "class, number the classes from 0 without gaps or, for a single target, give "
+                "class_names beside the splits in gacli.train or a dataset._target_."
+            )

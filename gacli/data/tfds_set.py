@@ -92,8 +92,7 @@ def _describe_labels(
         labels = [_targets(part, label, request) for part in splits]
         seen = np.unique(np.concatenate(labels))
     info = request.targets.fit_arrays(info, seen, request.saved)
-    for warning in () if request.saved else request.targets.label_warnings(seen):
-        request.warn(warning)
+    request.check_labels(seen)
     return info
 
 

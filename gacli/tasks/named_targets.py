@@ -13,7 +13,7 @@ from gacli.data.base import Data, DataInfo
 from gacli.data.label_sets import LabelSets
 from gacli.data.labels import Labels, as_names, listed, look_unique
 from gacli.data.splits import target_chunks
-from gacli.data.targets import ClassLabels, LabelCodec, Numbers
+from gacli.data.targets import ClassLabels, LabelCodec, Numbers, Request
 from gacli.errors import UserError
 from gacli.messages import did_you_mean
 
@@ -54,10 +54,11 @@ class NamedTargets(LabelCodec):
         numbers = Numbers(task).encode_array(np.where(missing, 0, values), name)
         return np.where(missing.reshape(numbers.shape), np.float32("nan"), numbers)
 
-    def complete(self, data: Data, saved: DataInfo | None) -> Data:
+    def complete(self, data: Data, request: Request) -> Data:
         """Describe the arrays of a user's own dataset. A table's columns are described already."""
         if data.info.kind == "table":
             return data
+        saved = request.saved
         pieces = [piece for split in data.splits for piece in target_chunks(split)]
         if not isinstance(pieces[0], Mapping):
             raise self._needs_names("The dataset's target")
@@ -70,7 +71,9 @@ class NamedTargets(LabelCodec):
                 np.unique(np.hstack([[], *labels])),
                 replace(_BLANK, target_shape=first.shape[1:]),
             )
-            info = self._codec(task, name).fit_arrays(info, seen, known)
+            codec = self._codec(task, name)
+            request.refuse_void_label(codec, seen)
+            info = codec.fit_arrays(info, seen, known)
             if known and known.target_shape != info.target_shape:
                 raise UserError(
                     f"The target '{name}' has shape {info.target_shape}, but the run was trained "

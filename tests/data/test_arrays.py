@@ -162,7 +162,7 @@ def test_new_arrays_are_prepared_as_in_training(load, npz):
     ("change", "warning"),
     [
         ({"y_train": [0, 1, 0, 1, 99_999, 0]}, "label 99,999 makes 100,000 classes, but only 3"),
-        ({"y_train": np.tile([[0, 1], [2, 255]], (3, 1))}, "give -1 to a void"),
+        ({"y_train": np.tile([[0, 1], [2, 99]], (3, 1))}, "give -1 to a void"),
         ({"y_train": [0, 0, 0, -1, 0, 0]}, "only one class"),
         ({"w_train": Y * 0}, "Every sample weight is 0"),
     ],
@@ -218,3 +218,21 @@ def test_a_folders_faults_are_named(load, tmp_path, monkeypatch):
     np.save(path, np.array([[1], [1, 2]], object))
     with pytest.raises(UserError, match="holds Python objects"):
         load("arrays", path=tmp_path)
+
+
+@pytest.mark.parametrize(("classes", "void"), [(3, 255), (150, 255), (3, 65_535)])
+def test_a_void_label_never_trains_as_a_class(load, npz, classes, void):
+    y = np.append(np.arange(classes), void)
+    x = np.ones((len(y), 2), "float32")
+    with pytest.raises(UserError, match=rf"label {void:,} is far above.*give -1.*without gaps"):
+        load("arrays", path=npz(x_train=x, y_train=y))
+    old = load("arrays", path=npz(x_train=x, y_train=y), legacy_reading=True)
+    assert old.info.classes == void + 1
+    for label, count in ((-1, classes), (classes, classes + 1)):
+        y[-1] = label
+        assert load("arrays", path=npz(x_train=x, y_train=y)).info.classes == count
+
+
+def test_the_last_of_256_classes_is_no_void_label(load, npz):
+    y = np.arange(0, 256, 5)
+    assert load("arrays", path=npz(x_train=np.ones((len(y), 2)), y_train=y)).info.classes == 256

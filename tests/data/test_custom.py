@@ -1,4 +1,5 @@
 import itertools
+import pickle
 import sys
 import types
 
@@ -7,6 +8,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from gacli.assembly.build import load_data
+from gacli.config.compose import compose
 from gacli.errors import UserError
 
 X = np.arange(20.0).reshape(10, 2)
@@ -192,3 +195,20 @@ def test_a_function_that_takes_a_fold_makes_it_itself(custom, load):
     sys.modules["my_data"].make = lambda fold: PAIRS[:fold]
     data = load("my_data.make", fold=7)
     assert (data.train.size, data.validation) == (7, None)
+
+
+def test_a_label_of_255_is_a_class_once_it_has_a_name(custom):
+    train = (X, np.where(Y == 1, 255, Y))
+    with pytest.raises(UserError, match="class_names"):
+        custom(train)
+    assert custom({"train": train, "class_names": list(range(256))}).info.classes == 256
+
+
+def test_a_void_label_is_refused_in_one_of_several_targets(tmp_path):
+    path = tmp_path / "data.pkl"
+    path.write_bytes(pickle.dumps({"train": (X, {"a": Y, "b": np.where(Y == 1, 255, Y)})}))
+    keys = ["dataset._target_=gacli.data.pickled.open_pickled", f"dataset.path={path}"]
+    with pytest.raises(UserError, match="label 255 is far above"):
+        load_data(compose([*keys, "task=multi_output"]))
+    old = load_data(compose([*keys, "task=multi_output", "dataset.legacy_reading=true"]))
+    assert old.info.of_output("b").classes == 256
