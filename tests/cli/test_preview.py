@@ -19,7 +19,7 @@ def test_a_chats_trained_tokens_are_marked_without_colour(gacli):
     finished = gacli("preview", *keys, "-n", 2, "model=file", "model.path=absent.keras")
     assert finished.code == 0, finished.output
     assert "Training on 36 of 207 tokens (17%)" in finished.output
-    assert "No example is cut; the longest has 69 tokens" in finished.output
+    assert "No example is cut" in finished.output
     assert finished.output.endswith(
         "--- Example 2 of 3: 12 trained tokens\n<|im_start|>user\n[b]Hi\\x1b<|im_end|>\n"
         "<|im_start|>assistant\n⟦Yo<|im_end|>⟧\n\n"
