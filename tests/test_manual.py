@@ -11,6 +11,7 @@ import os
 import re
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ from markdown_it import MarkdownIt
 from gacli.cli.arguments import COMMANDS
 
 REPOSITORY = Path(__file__).parents[1]
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/*.md"))]
 INTERPRETERS = {"sh": ["bash", "-euxo", "pipefail"], "python": [sys.executable]}
 # Files that a command must write, and text that it must print.
 WRITES = {
@@ -123,5 +124,13 @@ def test_marks_commands_and_links_exist(page):
         assert not mark or is_file or (mark == "run" and language in INTERPRETERS)
         if language in ("sh", "bash"):
             assert set(re.findall(r"^gacli (\w+)", text, re.MULTILINE)) <= set(COMMANDS)
-    for target in re.findall(r"\]\((?!\w+:)([^)#\s]+)", page.read_text("utf-8")):
-        assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for file, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), f"{page.name} links to {file}"
+        assert not anchor or anchor in anchors(target), f"{page.name} links to {file}#{anchor}"
+
+
+def anchors(page):
+    tokens = MarkdownIt().parse(page.read_text("utf-8"))
+    headings = (text.content for tag, text in pairwise(tokens) if tag.type == "heading_open")
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
