@@ -39,8 +39,8 @@ def score_baseline(
     """
     outputs = assembly.outputs
     with tf.device("CPU:0"):
-        training = _sample(assembly.data.train).targets
-        found = [one.task.guess(one, one.targets_in(training)) for one in outputs]
+        training = _sample(assembly.data.train)
+        found = [one.task.guess(one, one.targets_in(training.targets)) for one in outputs]
         if len(guesses := [guess for guess in found if guess]) < len(outputs):
             return None
         metrics: dict[str, float | None] = {}
@@ -48,7 +48,9 @@ def score_baseline(
         for prefix, split in splits.items():
             # Figures of a whole set depend on its size. Only held-out splits have them.
             is_whole = bool(prefix and assembly.score_whole_set)
-            sample = _sample(split, is_whole, math.inf if guesses[0].score else _values(outputs))
+            values = 0 if guesses[0].score else _values(outputs)
+            is_read = split is assembly.data.train and training.size * values <= MOST_VALUES
+            sample = training if is_read and not is_whole else _sample(split, is_whole, values)
             if guesses[0].score:
                 scores = _own_scores(assembly, guesses[0], sample, is_whole)
             else:
@@ -63,15 +65,15 @@ def _values(outputs: Sequence[Output]) -> int:
     return sum(math.prod(output.spec.shape) for output in outputs)
 
 
-def _sample(split: Split, is_whole: bool = False, values: float = math.inf) -> _Sample:
+def _sample(split: Split, is_whole: bool = False, values: int = 0) -> _Sample:
     """The targets and weights of a random sample. Each example will get `values` outputs."""
     first = split.fetch(tf.zeros(1, tf.int64))
     leaves = [leaf for leaf in tf.nest.flatten(first) if leaf is not None]
     size = sum(leaf.shape.num_elements() * leaf.dtype.size for leaf in leaves)
     read_all = split.targets if first[2] is None else None
     most = split.size if read_all else min(MOST_FETCHED, MOST_FETCHED_BYTES // size)
-    if math.isfinite(values):
-        most = min(most, int(MOST_VALUES // values))
+    if values:
+        most = min(most, MOST_VALUES // values)
     count = split.size if is_whole else min(split.size, max(most, FEWEST_EXAMPLES))
     indices = np.arange(count)
     if count < split.size:

@@ -54,6 +54,14 @@ class Recorded:
         return X[index], Y[index]
 
 
+class MarkTheEnd(keras.callbacks.Callback):
+    """Notes in `Recorded`'s file where training ends."""
+
+    def on_train_end(self, logs=None):
+        with Path(f"decoded-by-{os.getpid()}").open("a") as notes:
+            print("end", file=notes)
+
+
 class Mishap(keras.callbacks.Callback):
     """Does what `MISHAP` says, on one worker, at the end of one step."""
 

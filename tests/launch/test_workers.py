@@ -130,9 +130,14 @@ def test_each_worker_decodes_only_its_share(gacli):
     data = ["dataset._target_=tests.launch.model.Recorded", "dataset.cache=false"]
     model = ["model._target_=tests.launch.model.build", "jit=false"]
     sizes = ["global_batch_size=14", "epochs=1", "strategy.workers=2"]
-    run = gacli("train", *data, *model, *sizes, "run_dir=run")
+    marker = "callbacks=[{_target_:tests.launch.model.MarkTheEnd}]"
+    run = gacli("train", *data, *model, *sizes, marker, "run_dir=run")
     assert run.code == 0, run.output
-    counts = [Counter(file.read_text().split()) for file in Path().glob("decoded-by-*")]
+    notes = [file.read_text().split("end") for file in Path().glob("decoded-by-*")]
+    # After training, the chief alone reads the targets once more, for the baseline.
+    by_worker, by_chief = sorted(len(after.split()) for _, after in notes)
+    assert by_worker < EXAMPLES <= by_chief < 2 * EXAMPLES
+    counts = [Counter(before.split()) for before, _ in notes]
     # Before training, each reads all the data once to check it, and the same few examples again.
     first, second = counts
     shares = [list(map(int, more.elements())) for more in (first - second, second - first)]

@@ -286,7 +286,8 @@ def test_xla_compiles_a_users_layer_once_for_each_size(tmp_path):
     middle = keras.layers.BatchNormalization(), keras.layers.Dropout(0.1), Centre()
     recipe = Recipe(tmp_path, mlp(*middle), *vectors(), "global_batch_size=23", "epochs=2")
     ghost = "batch_norm.mode=ghost", "batch_norm.group_size=4"
-    names = traced_events(recipe.train("jit=true", "accum_steps=3", *ghost, "profile.steps=[4, 6]"))
+    split = "jit=true", "accum_steps=3", "allow_drift=true"
+    names = traced_events(recipe.train(*split, *ghost, "profile.steps=[4, 6]"))
     assert "CpuExecutable::ExecuteAsyncOnStream" in names
     assert "CpuCompiler::RunBackend" not in names
 
