@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 
@@ -14,7 +15,8 @@ from gacli.models.build import build_model
 from gacli.models.pretrained import open_family
 from gacli.models.spec import Problem
 from tests.accumulation.test_recompute import check
-from tests.harness import tokens
+from tests.accumulation.test_whole_batch_norm import KEYS, assert_like_keras, images
+from tests.harness import Recipe, tokens
 from tests.hub.tiny_models import hub_config
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
@@ -39,6 +41,7 @@ def test_the_short_resnet_recipe_learns_and_evaluates(gacli):
     assert trained.code == 0, trained.output
     result = json.loads(Path("run/result.json").read_text())
     assert result["split_invariant"]
+    assert result["revision"] == open_family(hub_config(RESNET)).preset.source.name
     assert result["metrics"]["val_accuracy"] > 0.5
     found = json.loads(gacli("evaluate", "run", "--json").output)["metrics"]
     assert found["val_loss"] == pytest.approx(result["metrics"]["val_loss"], rel=1e-4)
@@ -125,3 +128,15 @@ def test_a_backbones_blocks_are_recomputed_to_the_same_gradients():
     ids = tokens(5)[0]
     x = {"token_ids": ids, "padding_mask": np.sign(ids), "segment_ids": ids * 0}
     check(model, (x, np.arange(5) % 3), blocks=2)
+
+
+def test_a_backbones_batch_norm_normalises_the_whole_batch(tmp_path):
+    keras.utils.set_random_seed(0)
+    stacks = {"stackwise_num_filters": [64], "stackwise_num_blocks": [1]}
+    backbone = keras_hub.models.ResNetBackbone(
+        [64], [3], **stacks, stackwise_num_strides=[1], block_type="basic_block"
+    )
+    classifier = keras_hub.models.ResNetImageClassifier(backbone, num_classes=3)
+    model = keras.Sequential([keras.Input((9, 7, 3)), classifier])
+    recipe = Recipe(tmp_path, model, *images(9, 7, 3), *KEYS)
+    assert_like_keras(recipe, recipe.train("micro_batch_size=3"))
