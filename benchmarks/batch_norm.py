@@ -22,7 +22,7 @@ from gacli.runs.events import Progress
 from gacli.runs.folder import RunFolder
 from tests.harness import Recipe, configure, cross_entropy, drift
 
-ROUNDS, SIDE, RATE = 5, 96, 0.01
+ROUNDS, SIDE, RATE = 7, 96, 0.01
 SPLIT = "global_batch_size=32", "micro_batch_size=4"
 MODES = {
     "keep": ("batch_norm.mode=keep",),
@@ -117,7 +117,8 @@ def print_throughput(folder):
     print("| Net | Store | Examples/s | ÷ `keep` | Range |\n|---|---|---|---|---|")
     for name, modes in NETS.items():
         runners = [warm(*on_noise(folder, name), *SPLIT, *MODES[one], steps=2) for one in modes]
-        rounds = np.array([list(map(seconds, runners)) for _ in range(ROUNDS)])
+        # The first round is left out: a runner is slow after it has waited for the others to start.
+        rounds = np.array([list(map(seconds, runners)) for _ in range(1 + ROUNDS)])[1:]
         for mode, own in zip(modes, rounds.T, strict=True):
             ratios = rounds[:, 0] / own
             figures = f"{32 / np.median(own):.1f} | {np.median(ratios):.2f}"
