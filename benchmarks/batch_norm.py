@@ -117,7 +117,7 @@ def print_throughput(folder):
     print("| Net | Store | Examples/s | ÷ `keep` | Range |\n|---|---|---|---|---|")
     for name, modes in NETS.items():
         runners = [warm(*on_noise(folder, name), *SPLIT, *MODES[one], steps=2) for one in modes]
-        # The first round is left out: a runner is slow after it has waited for the others to start.
+        # The first round is left out, since its times are up to seven times those of the others.
         rounds = np.array([list(map(seconds, runners)) for _ in range(1 + ROUNDS)])[1:]
         for mode, own in zip(modes, rounds.T, strict=True):
             ratios = rounds[:, 0] / own
