@@ -157,14 +157,23 @@ def test_resampling_in_slabs_is_scipys():
         assert nearest.shape == to and np.abs(nearest - centres).max() <= 0.5 + 1e-9
 
 
+def test_a_folder_with_fewer_cases_than_its_description_lists_is_refused(tmp_path):
+    write_nnunet(tmp_path, [(IMAGE, MASK)] * 2)
+    path = tmp_path / "dataset.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"numTraining": 3}))
+    with pytest.raises(UserError, match="lists 3 training cases, but the folders have 2"):
+        load(tmp_path)
+
+
 def test_an_nnunet_folder_is_resampled_to_the_median_spacing(tmp_path):
     spacings = [(2, 1, 1), (4, 0.5, 1), (1, 1, 1.5)]
     labels = {"background": 0, "all": [1, 2], "lesion": 2, "ignore": 3}
     ignoring = np.where(np.indices(MASK.shape)[0] == 9, np.uint8(3), MASK)
     write_nnunet(tmp_path, [(IMAGE, ignoring)] * 3, spacings, ("T1", "noNorm"), labels=labels)
-    data = load(tmp_path, "dataset.patch_size=8")
+    with pytest.raises(UserError, match=r"has regions, .* {class_0:0,class_1:1,class_2:2}"):
+        load(tmp_path)
+    data = load(tmp_path, "dataset.patch_size=8", classes := "task.classes=[none,edema,lesion]")
     assert (data.info.spacing, data.info.input_shape) == ((2, 1, 1), (8, 8, 8, 2))
-    assert data.info.class_names == ("background", "1", "lesion") and "regions" in data.warnings[0]
     shapes = [case.stored.shape for case in data.train.cases]
     assert shapes == [(10, 14, 12), (20, 7, 12), (5, 14, 18)]
     x, y = whole(data.train.cases[1])
@@ -172,7 +181,9 @@ def test_an_nnunet_folder_is_resampled_to_the_median_spacing(tmp_path):
     np.testing.assert_allclose(x[..., 1], expected, rtol=1e-6)
     assert (y[18:] == -1).all() and (y[:18] >= 0).all()
 
-    slices = load(tmp_path, "dataset.patch_size=[8,6]", "dataset.spacing=0.5")
+    slices = load(
+        tmp_path, "dataset.patch_size=[8,6]", "dataset.spacing=0.5", "task.classes=[0,1,2]"
+    )
     assert slices.train.cases[2].stored.shape == (10, 28, 36)
     assert slices.train.fetch(np.arange(2))[0].shape == (2, 8, 6, 2)
 

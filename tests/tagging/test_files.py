@@ -190,10 +190,11 @@ def test_a_bad_file_is_refused_by_place(load, content, message):
     assert "train.txt'" in str(refusal.value)
 
 
-def test_a_span_inside_a_word_is_widened_with_a_warning(load):
-    found = load(lines(text=["Adas Bo"], spans=[[[0, 3, "P"], [5, 7, "P"]]]))
-    assert shown(found) == ["Adas/B-P Bo/B-P"]
-    assert "1 of 2 spans" in found.warnings[0]
+def test_a_span_inside_a_word_is_refused_unless_it_may_be_widened(load):
+    content = lines(text=["Adas Bo"], spans=[[[0, 3, "P"], [5, 7, "P"]]])
+    with pytest.raises(UserError, match=r"1 of 2 spans .* dataset\.cut_words=widen"):
+        load(content)
+    assert shown(load(content, cut_words="widen")) == ["Adas/B-P Bo/B-P"]
 
 
 def test_documents_are_held_out_whole(load):

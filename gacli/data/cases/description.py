@@ -1,6 +1,7 @@
 """The `dataset.json` of the Medical Segmentation Decathlon and of nnU-Net."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,25 @@ class Description:
 
     def applied_to(self, task: SegmentationConfig) -> SegmentationConfig:
         """Fill in the classes and the ignored label, unless the config gives them."""
+        if self.has_regions and not task.classes:
+            classes = ",".join(f"class_{number}:{number}" for number in self.classes.values())
+            raise UserError(
+                f"'{self.path}' has regions, which overlap, and gacli gives each voxel one class. "
+                "To train and score the classes that they consist of, set "
+                f"'task.classes={{{classes}}}', with names of your own."
+            )
         keys: dict[str, Any] = {} if task.classes else {"classes": self.classes}
         if task.ignore_label == SegmentationConfig().ignore_label and (keys or self.ignored):
             keys["ignore_label"] = self.ignored
         return task.model_copy(update=keys)
+
+    def require_cases(self, counts: Iterable[int]) -> None:
+        """`counts` are those of the training folder, and of it with each held-out folder added."""
+        if self.cases and self.cases not in (counts := list(counts)):
+            raise UserError(
+                f"'{self.path}' lists {self.cases:,} training cases, but the folders have "
+                f"{counts[0]:,}. Complete the copy, or correct numTraining there."
+            )
 
 
 def read_description(folder: Path) -> Description | None:

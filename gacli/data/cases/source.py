@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from gacli.config.schema.datasets.masks import ImageMasksConfig
 from gacli.data.base import Data, DataInfo
 from gacli.data.cases.codec import CaseCodec, Settings
-from gacli.data.cases.description import Description, read_description
+from gacli.data.cases.description import read_description
 from gacli.data.cases.files import require_channels
 from gacli.data.cases.formats import TIFF_SUFFIXES, format_of, naming, sides
 from gacli.data.cases.intensity import Rule, fit_rules
@@ -82,7 +83,7 @@ def open_cases(
     )
     if description and not saved:
         targets = Masks(description.applied_to(targets.config))
-        _compare_with(description, len(train.indices), request)
+        description.require_cases(accumulate(map(len, found)))
     # A suffix chooses one of the channels that the description lists.
     names = description.channels if description and not config.image_suffix else ()
     info = saved or replace(_fit(config, train.store, len(names)), fingerprint=train.fingerprint)
@@ -127,18 +128,6 @@ def _require_same_keys(config: ImageMasksConfig, saved: DataInfo) -> None:
     keys, asked = CaseCodec(saved).settings.keys, config.model_dump(mode="json", include=FIXED_KEYS)
     if changed := [key for key in sorted(keys) if asked[key] != keys[key]]:
         raise UserError(f"The model was trained with its own dataset.{changed[0]}. Leave it so.")
-
-
-def _compare_with(description: Description, cases: int, request: Request) -> None:
-    if description.cases not in (None, cases):
-        request.warn(
-            f"'{description.path}' lists {description.cases:,} training cases, but the folders "
-            f"have {cases:,}. Check that the copy is complete."
-        )
-    if description.has_regions:
-        request.warn(
-            f"'{description.path}' has regions. The model learns the classes that they are made of."
-        )
 
 
 def _fit(config: ImageMasksConfig, cases: Sources, channels: int) -> DataInfo:

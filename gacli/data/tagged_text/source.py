@@ -79,7 +79,9 @@ def open_tagged_text(config: TaggedTextConfig, request: Request) -> Data:
     widened: list[tuple[Text, Span]] = []
     splits = parts.splits(lambda part: _as_split(part, codec, names, config, widened))
     stores = [part.store for part in (files.train, files.validation, files.test) if part]
-    _check_widened(widened, sum(len(text.spans) for texts in stores for text in texts), request)
+    if widened:
+        total = sum(len(text.spans) for texts in stores for text in texts)
+        notices.append(_describe_widened(widened, total, config))
     if long := np.count_nonzero(np.bincount(cast(Windows, splits["train"]).texts) > 1):
         notices.append(
             f"{long:,} of {counted(len(parts.train.indices), 'text')} pass dataset.sequence_length="
@@ -203,9 +205,9 @@ def _as_split(
     return Windows(**vars(split), texts=owners)
 
 
-def _check_widened(widened: Sequence[tuple[Text, Span]], total: int, request: Request) -> None:
-    if not widened:
-        return
+def _describe_widened(
+    widened: Sequence[tuple[Text, Span]], total: int, config: TaggedTextConfig
+) -> str:
     text, (start, end, _) = widened[0]
     finding = (
         f"{len(widened):,} of {counted(total, 'span')} begin or end inside a word, such as "
@@ -215,4 +217,9 @@ def _check_widened(widened: Sequence[tuple[Text, Span]], total: int, request: Re
     # A few spans are too few to show a share.
     if len(widened) > max(2, MOST_WIDENED * total) or len(widened) == total:
         raise UserError(f"{finding}. {OFFSETS} {remedy}")
-    request.warn(f"{finding}. They are widened to whole words. {remedy}")
+    if config.cut_words == "refuse":
+        raise UserError(
+            f"{finding}. Correct them, or set dataset.cut_words=widen to train and score them as "
+            f"whole words. {remedy}"
+        )
+    return f"{finding}. They are widened to whole words."

@@ -20,6 +20,8 @@ class TaggedTextConfig(RecordFileConfig):
     """Rewrite tags that mark entities as `iob2`, or train on them `as_written`."""
     overlaps: Recipe[Literal["refuse", "longest"]] = "refuse"
     """Where spans overlap, `refuse` the file or keep the `longest`."""
+    cut_words: Recipe[Literal["refuse", "widen"]] = "refuse"
+    """Where a span begins or ends inside a word, `refuse` the file or `widen` the span."""
     subwords: Recipe[bool] = False
     """Tag each token of a raw text, for spans that are parts of words."""
     sequence_length: Recipe[Annotated[int, Field(ge=3, le=2**24)] | None] = None
