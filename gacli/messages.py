@@ -10,6 +10,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{suffix}"
 
 
+def readable_size(count: int) -> str:
+    from pydantic import ByteSize  # `gacli --help` does without its import.
+
+    return ByteSize(count).human_readable(decimal=True, separator=" ")
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean 'x'?" for the closest known word, or "" when none is close."""
     return offer(next(iter(difflib.get_close_matches(word, list(known), n=1)), None))

@@ -53,6 +53,9 @@ class Structure:
     is called with `reverse=True`."""
     ignores_padding: bool = False
     """Whether the outputs are the same however much padding follows a text."""
+    is_causal: bool = False
+    """Whether a token's states follow from the tokens up to it alone. Each block is then a model
+    with one attention, and takes tensors of batch × tokens × features."""
     routes: Routes | None = None
 
 

@@ -59,7 +59,7 @@ def table_job(task, *columns):
 
 ARRAYS = "dataset=arrays dataset.path={data}/data.npz"
 PRICES = ("price", "[sold,new]")
-CLASSIFIER = hub(DISTILBERT, "text", "labelled.jsonl", 32)
+CLASSIFIER = hub(DISTILBERT, "text", "labelled.jsonl", 32) + " task=classification"
 TAGGER = hub(DISTILBERT, "tagged_text", "tagged.jsonl", 32)
 PAIRS = hub(MINILM, "pairs", "pairs.jsonl", 128)
 CHATS = hub(SMOLLM, "chat", "chats.jsonl", 16) + " lora.rank=16"

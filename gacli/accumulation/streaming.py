@@ -1,7 +1,7 @@
 """Lends each block the weights that are in a file, for the time of its call."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +14,7 @@ from gacli.accumulation.patches import PassState
 from gacli.compat.deferred import lent
 from gacli.compat.layers import all_layers
 from gacli.compat.variables import swapped
-from gacli.stored import fetch, in_files, source_of
+from gacli.stored import fetch, in_files, size_in_bytes, source_of
 from gacli.stored.head import HEAD_PART_VALUES
 from gacli.structure import LayerBlock, declared_structure
 
@@ -49,18 +49,14 @@ def streamed_blocks(model: keras.Model) -> list[keras.Layer]:
 
 def freed_bytes(model: keras.Model) -> int:
     """What streaming saves: all that is in files, less the most that is held of it at once."""
-
-    def size(weights: Sequence[keras.Variable]) -> int:
-        return sum(math.prod(one.shape) * tf.as_dtype(one.dtype).size for one in weights)
-
     blocks = [in_files(block.weights) for block in streamed_blocks(model)]
     if not blocks:
         return 0
-    matrix = max(size([weight]) for block in blocks for weight in block)
+    matrix = max(size_in_bytes([weight]) for block in blocks for weight in block)
     table = max(math.prod(weight.shape) for weight in in_files(model.variables))
     # One block or part of the head is in use, and on a GPU the next arrives, a matrix at a time.
-    held = max(2 * max(map(size, blocks)) + matrix, 3 * 4 * min(table, HEAD_PART_VALUES))
-    return max(size(in_files(model.variables)) - held, 0)
+    held = max(2 * max(map(size_in_bytes, blocks)) + matrix, 3 * 4 * min(table, HEAD_PART_VALUES))
+    return max(size_in_bytes(in_files(model.variables)) - held, 0)
 
 
 def _call(call: Callable, weights: list[keras.Variable], inputs: Any, **options: Any) -> Any:

@@ -35,6 +35,8 @@ class ModelTrace:
     cuttable_norms: tuple[keras.Layer, ...]
     """The batch-norm layers among those at which a pass can be cut, to use the whole batch."""
     adds_losses: bool
+    draws: bool
+    """Whether a training pass draws any random number."""
     bytes_per_example: int
     """The size of all the tensors that a forward pass makes."""
     per_example_terms: tuple[bool, ...]
@@ -59,6 +61,7 @@ class _Watch:
         self._model = model
         self.owners: dict[tf.Operation, keras.Layer] = {}
         self.graphs: dict[keras.Layer, set[tf.Graph]] = defaultdict(set)
+        self.draws = False
 
     @contextmanager
     def applied(self, state: PassState) -> Iterator[None]:
@@ -66,6 +69,7 @@ class _Watch:
             for layer in all_layers(self._model):
                 stack.enter_context(swapped(layer, "call", partial(self._call, layer, layer.call)))
             yield
+        self.draws |= bool(state.draws)
 
     def _call(self, layer: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -> Any:
         graph = tf.compat.v1.get_default_graph()
@@ -118,6 +122,7 @@ def trace_model(forward: Forward, data_spec: tuple, rows: int | None = None) -> 
     state += [variable for variable in forward.losses.variables if not variable.trainable]
     return ModelTrace(
         op_types=op_types,
+        draws=watch.draws or bool(random),
         random_layers=tuple(random),
         stateful_layers=tuple(writing),
         # A pass cannot be cut inside a loop, a conditional or another function.
@@ -154,6 +159,7 @@ def observe_model(forward: Forward, data: tuple) -> ModelTrace:
     stateful = innermost_changing(lambda layer: layer.non_trainable_weights)
     return ModelTrace(
         op_types=frozenset(),
+        draws=bool(seeds(forward.model)),
         random_layers=innermost_changing(seeds),
         stateful_layers=stateful,
         cuttable_norms=tuple(one for one in trained_norms(forward.model) if one in stateful),

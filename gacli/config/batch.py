@@ -147,6 +147,12 @@ def plan_batches(config: Config, replicas: int) -> BatchPlan:
     return plan
 
 
+def on_one_device(batch: int, micro_batch_size: int) -> BatchPlan:
+    """The plan for a model that only runs, in micro-batches of at most this size."""
+    accum_steps = ceil_div(batch, micro_batch_size)
+    return BatchPlan(global_batch_size=batch, replicas=1, accum_steps=accum_steps)
+
+
 def _fit_micro_batch(plan: BatchPlan, micro: int, derive: bool) -> BatchPlan:
     if micro >= plan.share_size:
         needed = 1

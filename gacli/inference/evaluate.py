@@ -21,12 +21,12 @@ from gacli.assembly.build import (
     with_objective,
 )
 from gacli.assembly.loss_weights import load_loss_weights
-from gacli.config.batch import BatchPlan, ceil_div
+from gacli.config.batch import on_one_device
 from gacli.config.schema import Config
 from gacli.errors import UserError
 from gacli.inference.load import open_trained
 from gacli.inference.own_data import load_checked
-from gacli.layout.plan import make_scorer
+from gacli.layout.inference import make_scorer
 from gacli.layout.streaming import hold_or_stream
 from gacli.runs.evaluation import ClassFigures, Evaluation
 from gacli.runs.folder import RunFolder
@@ -73,13 +73,11 @@ def _score(
     finds_mistakes = any(map(is_classifier, outputs)) and split.size <= most_examples(outputs)
     keeps_outputs = finds_mistakes or any(report and not report.metric for report in reports)
 
-    batch = config.global_batch_size or split.size
-    accum_steps = ceil_div(batch, trained.micro_batch_size)
-    plan = BatchPlan(global_batch_size=batch, replicas=1, accum_steps=accum_steps)
+    plan = on_one_device(config.global_batch_size or split.size, trained.micro_batch_size)
     dist = DistributedContext.alone()
     metrics = [*assembly.metrics, *counters]
-    was_trimmed = bool(RunFolder(model_path.parent).read_result().get("trim_padding"))
-    scorer = make_scorer(config, assembly, metrics, plan, dist.accelerator, was_trimmed)
+    result = RunFolder(model_path.parent).read_result()
+    scorer = make_scorer(config, assembly, metrics, plan, dist.accelerator, result)
     with closing(Evaluator(assembly, scorer, plan, dist)) as evaluator:
         load_start = partial(_starting_model, config, trained, RunFolder(model_path.parent))
         evaluator.prepare_task(lambda _: None, load_start, [split])

@@ -13,9 +13,8 @@ from gacli.config.schema import Config
 from gacli.data.images.codec import ImageCodec
 from gacli.errors import UserError
 from gacli.inference.load import open_trained
-from gacli.layout.sharding import size_in_bytes
 from gacli.runs.disk_space import require_space
-from gacli.stored import hold
+from gacli.stored import hold, size_in_bytes
 from gacli.tasks import make_task
 from gacli.tasks.base import TrainedModel
 

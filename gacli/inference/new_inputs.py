@@ -11,21 +11,19 @@ import tensorflow as tf
 
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.accumulation.patches import PassState
-from gacli.accumulation.patches.fast_layers import FlatProducts
+from gacli.accumulation.patches.fast_layers import fast_layers
 from gacli.accumulation.patches.random_draws import RandomDraws
 from gacli.accumulation.trimming import Trimming
 from gacli.compat.layers import call_model
-from gacli.config.batch import BatchPlan, ceil_div
+from gacli.config.batch import BatchPlan, on_one_device
 from gacli.config.schema import Config
 from gacli.data.base import Examples, NewInputs, Padding, Split, bytes_to_floats
 from gacli.data.splits import chunks, from_reader
-from gacli.errors import GacliError
-from gacli.layout.plan import inference_splitter
-from gacli.layout.sharding import size_in_bytes
+from gacli.layout.inference import inference_splitter
 from gacli.layout.traced import early_patches
 from gacli.models.pretrained.family import NativeFamily
 from gacli.scoring.evaluator import rows_by_batch
-from gacli.stored import in_files
+from gacli.stored import in_files, keeping_read_errors, raising_read_errors, size_in_bytes
 from gacli.strategies.context import DistributedContext
 from gacli.tasks.base import TrainedModel
 
@@ -33,10 +31,25 @@ from gacli.tasks.base import TrainedModel
 BATCH_BYTES, MOST_IN_BATCH = 16 * 2**20, 1024
 
 
+def forward_of(config: Config, trained: TrainedModel) -> Callable[[MicroBatch], Any]:
+    """The model's pass over stored inputs, with the layers in their fast forms."""
+    model, to_floats = trained.model, bytes_to_floats(trained.info.pixel_range)
+    accelerator = DistributedContext.alone().accelerator
+    patches = fast_layers(model, accelerator) if config.fast_layers else []
+    patches += early_patches(config, model, RandomDraws(model, config.seed))
+
+    def forward(batch: MicroBatch) -> Any:
+        with PassState(batch=batch, training=False, patches=patches).patched():
+            return call_model(model, to_floats(batch.x), False)
+
+    return forward
+
+
 def run_on(
     config: Config,
     trained: TrainedModel,
     result: Mapping[str, Any],
+    forward: Callable[[MicroBatch], Any],
     inputs: NewInputs,
     decode: Callable[[Any], Any],
 ) -> Iterator[Any]:
@@ -51,24 +64,18 @@ def run_on(
         inputs, padding = _tokenized(inputs, info.pad_id or 0, info.input_shape[-1])
         trimming = Trimming(full_length=padding.length, in_targets=False, sorts=True)
 
-    random = RandomDraws(model, config.seed)
-    patches = [*[FlatProducts()] * config.fast_layers, *early_patches(config, model, random)]
-
     def rows(batch: MicroBatch) -> Any:
-        with PassState(batch=batch, training=False, patches=patches).patched():
-            outputs = call_model(model, bytes_to_floats(info.pixel_range)(batch.x), False)
+        outputs = forward(batch)
         if padding and len(trained.outputs.shape) > 1:  # Micro-batches differ in length.
             outputs = tf.pad(outputs, [(0, 0), (0, padding.length - tf.shape(outputs)[1]), (0, 0)])
             outputs.set_shape([None, *trained.outputs.shape])
         return decode(outputs)
 
-    plan, failures = _plan(config, trained, result, padding), list[GacliError]()
-    split = replace(_as_split(inputs, failures), padding=padding)
+    plan = _plan(config, trained, result, padding)
+    split = replace(_as_split(inputs), padding=padding)
     splitter = inference_splitter(config, model, plan, trimming, dist.accelerator)
-    try:
+    with raising_read_errors():
         yield from rows_by_batch(split, rows, model.variables, splitter, plan, dist)
-    except tf.errors.OpError as error:
-        raise failures[0] if failures else error from None
 
 
 def _plan(
@@ -81,22 +88,18 @@ def _plan(
     micro, batch = trained.micro_batch_size, min(BATCH_BYTES // size, MOST_IN_BATCH)
     if in_files(trained.model.variables):  # A whole batch's activations wait between blocks.
         batch = config.global_batch_size or micro
-    plan = BatchPlan(global_batch_size=max(batch // micro, 1) * micro, replicas=1, accum_steps=1)
+    batch = max(batch, micro)
     if padding is None:
-        return replace(plan, accum_steps=ceil_div(plan.global_batch_size, micro))
+        return on_one_device(batch, micro)
     tokens = result.get("micro_batch_tokens") or micro * padding.length
-    return replace(plan, micro_batch_tokens=tokens, example_tokens=padding.length)
+    whole = on_one_device(batch, batch)
+    return replace(whole, micro_batch_tokens=tokens, example_tokens=padding.length)
 
 
-def _as_split(inputs: NewInputs, failures: list[GacliError]) -> Split:
-    """TensorFlow passes on only the text of a reader's error, so `failures` gets the error."""
-
+def _as_split(inputs: NewInputs) -> Split:
+    @keeping_read_errors()
     def read(indices: np.ndarray) -> Examples:
-        try:
-            x = tf.nest.map_structure(np.asarray, inputs.read(indices))
-        except GacliError as error:
-            failures.append(error)
-            raise
+        x = tf.nest.map_structure(np.asarray, inputs.read(indices))
         return x, np.zeros(len(indices), np.int32), None
 
     indices = np.arange(len(inputs.names))

@@ -1,20 +1,18 @@
 """`gacli predict`: a run's model applied to new files."""
 
 import sys
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import tensorflow as tf
 
-from gacli.accumulation.layers.convolutions import fast_convolutions
 from gacli.assembly.build import load_data
 from gacli.config.schema import Config
 from gacli.config.schema.section import Target
 from gacli.data.named_inputs import NamedInputsCodec
 from gacli.inference.load import open_trained
-from gacli.inference.new_inputs import run_on
+from gacli.inference.new_inputs import forward_of, run_on
 from gacli.pipeline.heap import keep_freed_memory
 from gacli.runs.events import Channel, Notice
 from gacli.runs.folder import RunFolder
@@ -38,9 +36,8 @@ def predict(
         if request.destination.path or not sys.stdout.isatty():  # Otherwise the rows show it.
             channel.send(Notice(text))
 
-    run = partial(run_on, config, trained, RunFolder(model_path.parent).read_result())
-    predictor = predictor_of(task)(task, trained, request, notices.append, announce, run)
+    forward = forward_of(config, trained)
+    run = partial(run_on, config, trained, RunFolder(model_path.parent).read_result(), forward)
+    predictor = predictor_of(task)(task, trained, request, notices.append, announce, forward, run)
     keep_freed_memory()
-    is_fast = config.fast_layers and not tf.config.get_visible_devices("GPU")
-    with fast_convolutions(trained.model) if is_fast else nullcontext():
-        return predictor.write(), list(dict.fromkeys(notices))
+    return predictor.write(), list(dict.fromkeys(notices))

@@ -6,7 +6,6 @@ from functools import cache, cached_property
 from typing import Literal
 
 import tensorflow as tf
-from pydantic import ByteSize
 
 from gacli.accumulation.activations import Activations, activation_bytes
 from gacli.accumulation.patches.recompute import Recompute
@@ -18,9 +17,11 @@ from gacli.config.auto_plan import AutoPlan, MemoryEstimate, Planner, leanest
 from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
 from gacli.data.base import Data
-from gacli.layout.sharding import can_shard, size_in_bytes
+from gacli.layout.sharding import can_shard
 from gacli.layout.traced import TracedModel
 from gacli.layout.xla import choose_xla
+from gacli.messages import readable_size
+from gacli.stored import size_in_bytes
 from gacli.strategies.context import DistributedContext
 
 # The rest is for the estimate's error, kernels' workspace and fragmentation.
@@ -196,7 +197,3 @@ def _allowed(key: bool | Literal["auto"], is_possible: bool) -> list[bool]:
     if key == "auto":
         return [False, True] if is_possible else [False]
     return [key]
-
-
-def readable_size(count: int) -> str:
-    return ByteSize(count).human_readable(decimal=True, separator=" ")

@@ -8,17 +8,15 @@ import keras
 
 from gacli.accumulation.blocks import Block
 from gacli.accumulation.forward import Forward
-from gacli.accumulation.layers.convolutions import FastConvolutions
 from gacli.accumulation.methods.single_pass import single_pass
 from gacli.accumulation.methods.staged import Staged
 from gacli.accumulation.micro_batches import Splitter
 from gacli.accumulation.patches import Patch
 from gacli.accumulation.patches.batch_norm import WholeBatchNorm
-from gacli.accumulation.patches.fast_layers import FlatProducts, ThinConvolutions
+from gacli.accumulation.patches.fast_layers import fast_layers
 from gacli.accumulation.patches.recompute import Recompute
-from gacli.accumulation.scoring import Scorer
+from gacli.accumulation.patches.shared_prefixes import SharedPrefixes
 from gacli.accumulation.stages.splitter import StagedSplitter
-from gacli.accumulation.stages.store import make_store
 from gacli.accumulation.step import GradientMethod
 from gacli.accumulation.trimming import Trimming
 from gacli.assembly.build import Assembly
@@ -29,6 +27,7 @@ from gacli.config.schema import Config
 from gacli.errors import UserError
 from gacli.layout.drift import Drift, find_drift
 from gacli.layout.memory import AutoChoice, MemoryPlanner
+from gacli.layout.prefixes import choose_sharing
 from gacli.layout.sharding import can_shard
 from gacli.layout.stages import StagePlan, plan_stages
 from gacli.layout.streaming import (
@@ -50,7 +49,7 @@ from gacli.messages import counted
 from gacli.pipeline.blocks import InputPipeline
 from gacli.pipeline.cutting import Cutter
 from gacli.pipeline.example_order import ExampleOrder
-from gacli.stored import hold, in_files
+from gacli.stored import hold
 from gacli.strategies.context import DistributedContext
 
 
@@ -72,6 +71,7 @@ class Layout:
     may_pad_rows: bool
     """Whether a short micro-batch may be filled up, so that XLA compiles one shape."""
     fast_layers: bool
+    sharing: SharedPrefixes | None
     recomputed: Sequence[Block]
     stages: StagePlan | None
     """Set if batch norm takes the moments of the whole batch across a split, or weights stream."""
@@ -107,10 +107,8 @@ class Layout:
         norms = traced.trace.cuttable_norms if self.stages else ()
         patches: list[Patch] = [WholeBatchNorm(norms)] if norms else []
         if self.fast_layers:
-            patches.append(FlatProducts())
-        if self.fast_layers and self.dist.accelerator == "cpu":
-            patches.append(ThinConvolutions(model) if self.jit else FastConvolutions(model))
-        patches += traced.shared_traces
+            patches += fast_layers(model, self.dist.accelerator, self.jit)
+        patches += filter(None, [*traced.shared_traces, self.sharing])
         if self.recomputed:
             patches.append(Recompute(model, self.recomputed))
         return traced.forward.with_layout(*patches)
@@ -148,6 +146,7 @@ class Layout:
     def describe(self) -> str:
         """The first start-up line, which gives the batch arithmetic."""
         split = (self.tokens or self.batches).describe()
+        split += ", with shared prefixes" if self.sharing else ""
         return f"{split}; {counted(self.order.steps_per_epoch, 'step')} per epoch"
 
     @property
@@ -181,6 +180,7 @@ class Layout:
             "activation_store": self.stages and self.stages.place,
             "shard_optimizer": self.shard_optimizer,
             "trim_padding": self.trimming is not None,
+            "share_prefixes": self.sharing is not None,
             "loss_chunk_tokens": chunk and chunk[0],
         }
 
@@ -261,12 +261,15 @@ def plan_layout(
     jit, refused_by_xla = choose_xla(
         config, dist.accelerator, model, trace, batches.micro_batch_size, trimmed
     )
+    tokens = TokenPlan(config, data, order, trimming, forward, dist, jit) if padding else None
+    cutter = tokens.cutter if tokens else None
+    sharing = choose_sharing(config, assembly, traced, dist.accelerator, jit, cutter, order)
     return Layout(
         traced=traced,
         dist=dist,
         order=order,
         total_steps=total_steps,
-        tokens=TokenPlan(config, data, order, trimming, forward, dist, jit) if padding else None,
+        tokens=tokens,
         jit=jit,
         jit_is_required=config.jit is True,
         refused_by_xla=refused_by_xla,
@@ -274,6 +277,7 @@ def plan_layout(
         and not forward.losses.couples_examples
         and ignores_padded_rows(model, trace),
         fast_layers=config.fast_layers,
+        sharing=sharing,
         recomputed=recomputed,
         stages=stages,
         stream_weights=streams,
@@ -302,53 +306,3 @@ def _batch_norm_remark(config: Config, traced: TracedModel, stages: StagePlan | 
     }.get(mode, "each micro-batch")
     remark = f"Batch norm normalises {unit} (batch_norm.mode={mode})."
     return f"{remark} {stages.describe()}" if stages else remark
-
-
-def make_scorer(
-    config: Config,
-    assembly: Assembly,
-    metrics: Sequence[keras.Metric],
-    batches: BatchPlan,
-    accelerator: str,
-    ignores_padding: bool,
-) -> Scorer:
-    """Lay a trained model out for scoring on one device.
-
-    With `ignores_padding`, its run has found that it does, so it is not probed again.
-    """
-    model, data = assembly.model, assembly.data
-    model.compile(optimizer=None, loss=assembly.loss)
-    traced = trace_recipe(config, model, model, data, batches.micro_batch_size)
-    mixes = bool(traced.loss_scope.mixing)
-    trimming, _ = choose_trimming(
-        config, data, traced.forward, metrics, accelerator, mixes, ignores_padding
-    )
-    fast: list[Patch] = [FlatProducts()] if config.fast_layers else []
-    if config.fast_layers and accelerator == "cpu":
-        fast.append(FastConvolutions(model))
-    return Scorer(
-        forward=traced.forward.with_layout(*fast, *traced.shared_traces),
-        trace=traced.trace,
-        splitter=inference_splitter(config, model, batches, trimming, accelerator),
-        metrics=metrics,
-        prepare=lambda batch, training: batch._replace(x=data.to_model_input(batch.x)),
-    )
-
-
-def inference_splitter(
-    config: Config,
-    model: keras.Model,
-    batches: BatchPlan,
-    trimming: Trimming | None,
-    accelerator: str,
-) -> Splitter:
-    """The loop over micro-batches for a model that only runs, in stages if it is streamed."""
-    splitter = Splitter(
-        micro_batch_size=batches.micro_batch_size, share_size=batches.share_size, trimming=trimming
-    )
-    if not in_files(model.variables):
-        return splitter
-    place = config.activation_store
-    if place == "auto":
-        place = "device" if accelerator == "cpu" else "host"
-    return StagedSplitter.like(splitter, make_store(place, config.activation_dir))

@@ -1,13 +1,11 @@
 """`strategy.shard_optimizer`: deals the optimizer's state out to the replicas."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import keras
 import tensorflow as tf
-from pydantic import ByteSize
 
 from gacli.accumulation.shards import Shards, deal
 from gacli.accumulation.update import Update
@@ -15,6 +13,8 @@ from gacli.compat.optimizer_state import Unallocated, Use, moving_average_of, st
 from gacli.compat.variables import as_single_device
 from gacli.config.schema import Config
 from gacli.errors import UserError
+from gacli.messages import readable_size
+from gacli.stored import size_in_bytes
 from gacli.strategies.context import DistributedContext
 
 
@@ -119,12 +119,5 @@ def _describe(shards: Shards, replicas: int) -> str:
         size_in_bytes(one for one in shards.state if shards.owners[id(one)] == replica)
         for replica in range(replicas)
     )
-    part, whole = (
-        ByteSize(size).human_readable(decimal=True)
-        for size in (largest, size_in_bytes(shards.state))
-    )
+    part, whole = readable_size(largest), readable_size(size_in_bytes(shards.state))
     return f"The optimizer is sharded: no replica keeps more than {part} of its {whole} of state."
-
-
-def size_in_bytes(variables: Iterable[keras.Variable]) -> int:
-    return sum(math.prod(one.shape) * tf.as_dtype(one.dtype).size for one in variables)

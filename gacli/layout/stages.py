@@ -14,8 +14,8 @@ from gacli.accumulation.stages.store import Store, default_folder, make_store
 from gacli.cluster.host import host_memory
 from gacli.config.batch import BatchPlan
 from gacli.errors import UserError
-from gacli.layout.memory import PLANNED_SHARE, MemoryPlanner, readable_size
-from gacli.messages import counted
+from gacli.layout.memory import PLANNED_SHARE, MemoryPlanner
+from gacli.messages import counted, readable_size
 
 Place = Literal["device", "host", "disk"]
 IN_WORDS = {"device": "on the device", "host": "in host memory", "disk": "on disk"}

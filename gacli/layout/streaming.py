@@ -10,10 +10,10 @@ from gacli.compat import cuda
 from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
 from gacli.errors import UserError
-from gacli.layout.memory import PLANNED_SHARE, MemoryPlanner, readable_size
-from gacli.layout.sharding import size_in_bytes
+from gacli.layout.memory import PLANNED_SHARE, MemoryPlanner
 from gacli.layout.stages import IN_WORDS, Place, StagePlan, room_off_device
-from gacli.stored import hold, in_files
+from gacli.messages import readable_size
+from gacli.stored import hold, in_files, size_in_bytes
 
 # Beside each block's input: the last block's output, the final norm's, and their gradients.
 _MORE_STATES = 6

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gacli.errors import UserError
+from gacli.messages import readable_size
 
 
 def require_space(folder: Path, size: int, what: str, remedy: str) -> None:
@@ -13,16 +14,11 @@ def require_space(folder: Path, size: int, what: str, remedy: str) -> None:
     usage = shutil.disk_usage(nearest)
     if usage.total and size > usage.free:  # Some network file systems report no sizes at all.
         raise UserError(
-            f"{what} needs {in_units(size)} in '{folder}', and that disk has "
-            f"{in_units(usage.free)} free. Free some space, or {remedy}."
+            f"{what} needs {readable_size(size)} in '{folder}', and that disk has "
+            f"{readable_size(usage.free)} free. Free some space, or {remedy}."
         )
 
 
 def size_on_disk(paths: Iterable[Path]) -> int:
     """The bytes in those of `paths` that are files."""
     return sum(path.stat().st_size for path in paths if path.is_file())
-
-
-def in_units(size: int) -> str:
-    scale, unit = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
-    return f"{size / scale:,.1f} {unit}"

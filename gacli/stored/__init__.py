@@ -1,6 +1,6 @@
 """Frozen weights that stay in their safetensors files, and are read when they are needed."""
 
-from gacli.stored.files import StoredArray, raising_read_errors, stored_arrays
+from gacli.stored.files import StoredArray, keeping_read_errors, raising_read_errors, stored_arrays
 from gacli.stored.variables import (
     Source,
     fetch,
@@ -8,6 +8,7 @@ from gacli.stored.variables import (
     in_files,
     read_ahead,
     read_during,
+    size_in_bytes,
     source_of,
     tie,
     widened,
@@ -19,9 +20,11 @@ __all__ = [
     "fetch",
     "hold",
     "in_files",
+    "keeping_read_errors",
     "raising_read_errors",
     "read_ahead",
     "read_during",
+    "size_in_bytes",
     "source_of",
     "stored_arrays",
     "tie",

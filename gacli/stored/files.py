@@ -49,13 +49,11 @@ class StoredFile:
             cause = "has changed since gacli first read it"
         except OSError as error:
             cause = f"can no longer be read ({error.strerror})"
-        _failures[:] = [
-            GacliError(
+        with keeping_read_errors():
+            raise GacliError(
                 f"The base model's file {self.path} {cause}. No step or output has used other "
                 "weights. Put the file back as it was, then resume or run the command again."
             )
-        ]
-        raise _failures[0]
 
 
 @dataclass(frozen=True)
@@ -129,12 +127,22 @@ def stored_arrays(path: Path) -> dict[str, StoredArray]:
 @contextmanager
 def raising_read_errors() -> Iterator[None]:
     """If a read fails inside a graph, raise its own error in the place of TensorFlow's."""
-    _failures.clear()
     try:
         yield
     except tf.errors.OpError as error:
-        if _failures:
+        # An input pipeline reads ahead, so its failure may have been kept some time ago.
+        if _failures and type(_failures[-1]).__name__ in error.message:
             raise _failures.pop() from error
+        raise
+
+
+@contextmanager
+def keeping_read_errors() -> Iterator[None]:
+    """Put it around a read that a graph calls, for `raising_read_errors`."""
+    try:
+        yield
+    except GacliError as error:
+        _failures[:] = [error]
         raise
 
 

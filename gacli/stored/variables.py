@@ -1,5 +1,6 @@
 """Variables whose values are in a file. Until `hold` loads one, each use of it reads the file."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -149,3 +150,7 @@ def _from_python(function: Any, inputs: list[tf.Tensor], dtype: tf.DType, shape:
         values = tf.numpy_function(function, inputs, dtype, stateful=False)
     values.set_shape(shape)
     return values
+
+
+def size_in_bytes(variables: Iterable[keras.Variable]) -> int:
+    return sum(math.prod(one.shape) * tf.as_dtype(one.dtype).size for one in variables)

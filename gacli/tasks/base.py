@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gacli.config.schema.tasks import TaskConfig
+from gacli.config.schema.tasks import IGNORED_LABEL, TaskConfig
 from gacli.data.base import Data, DataInfo, Split
 from gacli.data.codec import Codec, Notify
 from gacli.data.splits import target_chunks
@@ -195,6 +195,10 @@ class Task(abc.ABC):
     def whole_logits_reader(self) -> str | None:
         """The key, if any, that keeps `token_loss` from forming its logits in chunks."""
         return None
+
+    def texts(self, inputs: Any, targets: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        """For a causal problem: the tokens that the model runs on, and which have a target."""
+        return inputs, targets != IGNORED_LABEL
 
     def prepare(  # noqa: B027
         self,

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gacli.accumulation.micro_batches import MicroBatch
 from gacli.data.base import NewInputs
 from gacli.data.codec import Notify
 from gacli.errors import UserError
@@ -31,6 +32,8 @@ class Predictor:
     """Collects what the user should know of the inputs, for the end."""
     announce: Notify
     """Tells the user at once how far the work has come."""
+    forward: Callable[[MicroBatch], Any]
+    """Gives the model's outputs inside a graph, for a predictor that makes its own batches."""
     run: Run
 
     def write(self) -> int:

@@ -80,6 +80,9 @@ class Preference(LanguageModel):
     def whole_logits_reader(self) -> str | None:
         return None  # The user's loss and metrics get the rewards.
 
+    def texts(self, inputs: Any, targets: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        return super().texts(*as_texts(inputs))
+
     def prepare(
         self,
         model: keras.Model,
@@ -200,11 +203,18 @@ class Rewards(keras.Model):
 
     def log_probabilities(self, model: keras.Model, pairs: dict[str, tf.Tensor]) -> tf.Tensor:
         """Each reply's log-probability, summed over its tokens."""
-        length = keras.ops.shape(pairs["tokens"])[-1]
-        # A pair's texts stay consecutive, so its random draws are the same on every layout.
-        tokens, targets = (tf.reshape(pairs[key], (-1, length)) for key in ("tokens", "targets"))
+        tokens, targets = as_texts(pairs)
         by_token = self.cross_entropy.by_token(targets, call_model(model, tokens, False))
         return -tf.reshape(tf.reduce_sum(by_token, axis=1), (-1, 2))
+
+
+def as_texts(pairs: dict[str, tf.Tensor]) -> list[tf.Tensor]:
+    """The tokens and the targets, with a row for each reply.
+
+    A pair's texts stay consecutive, so its random draws are the same on every layout.
+    """
+    length = keras.ops.shape(pairs["tokens"])[-1]
+    return [tf.reshape(pairs[key], (-1, length)) for key in ("tokens", "targets")]
 
 
 def as_reward_inputs(data: Data) -> Data:

@@ -11,9 +11,9 @@ from gacli.assembly.build import Assembly
 from gacli.config.batch import ceil_div
 from gacli.config.schema import Config
 from gacli.errors import UserError
-from gacli.layout.sharding import size_in_bytes
 from gacli.runs.disk_space import require_space, size_on_disk
 from gacli.runs.folder import RunFolder
+from gacli.stored import size_in_bytes
 from gacli.training.checkpoints import RunVariables
 
 # Merged, a base of this many weights takes 4 GB, and a run writes it twice.

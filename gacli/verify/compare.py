@@ -35,6 +35,7 @@ DEFAULT_SPLIT = 4
 PROBE_MODULE = "gacli.verify.probe"
 WITHOUT_SAVINGS = {
     "trim_padding": False,
+    "share_prefixes": False,
     "micro_batch_tokens": None,
     "loss_chunk_tokens": None,
     "recompute": False,

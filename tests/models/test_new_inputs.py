@@ -31,7 +31,8 @@ def run(model, read, decode=lambda outputs: outputs):
         micro_batch_size=2,
     )
     inputs = NewInputs(list(map(str, LENGTHS)), read)
-    return list(new_inputs.run_on(CONFIG, trained, {"trim_padding": True}, inputs, decode))
+    forward = new_inputs.forward_of(CONFIG, trained)
+    return list(new_inputs.run_on(CONFIG, trained, {"trim_padding": True}, forward, inputs, decode))
 
 
 @pytest.mark.parametrize("pools", [True, False])

@@ -2,15 +2,16 @@
 
 `Forward` applies one ordered list of them. The recipe's come first: `RandomDraws`, then those for
 batch norm. The layout's follow: `WholeBatchNorm`, `FlatProducts`, `ThinConvolutions`,
-`BlockedAttention`, `SharedTraces` and `Recompute`.
+`BlockedAttention`, `SharedTraces`, `SharedPrefixes` and `Recompute`.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
+import keras
 import tensorflow as tf
 
 from gacli.accumulation.micro_batches import MicroBatch
@@ -32,6 +33,8 @@ class PassState:
     """How often each random layer has drawn so far."""
     statistics: dict[int, tf.Tensor] = field(default_factory=dict)
     """The sums for each ghost layer's moving statistics, by the layer's index."""
+    block_arguments: dict[keras.Layer, Any] = field(default_factory=dict)
+    """Tensors that patches use inside a block. A shared trace puts its own in their place."""
 
     @contextmanager
     def patched(self) -> Iterator[None]:

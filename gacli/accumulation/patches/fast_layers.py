@@ -13,12 +13,20 @@ import keras
 import tensorflow as tf
 from keras.layers import Conv2D, MaxPooling2D
 
-from gacli.accumulation.patches import PassState
+from gacli.accumulation.layers.convolutions import FastConvolutions
+from gacli.accumulation.patches import PassState, Patch
 from gacli.compat.layers import all_layers
 from gacli.compat.variables import swapped
 
 # The patches of an image are copied out, which pays while they are no larger than a typical output.
 MOST_PATCH_VALUES = 32
+
+
+def fast_layers(model: keras.Model, accelerator: str, jit: bool = False) -> list[Patch]:
+    """The patches that suit this device, with or without XLA."""
+    if accelerator != "cpu":
+        return [FlatProducts()]
+    return [FlatProducts(), ThinConvolutions(model) if jit else FastConvolutions(model)]
 
 
 class FlatProducts:

@@ -58,7 +58,8 @@ class SharedTraces:
             keys = tf.stack([self._random.next_key(layer, draws) for layer in layers])
             # TensorFlow would make a copy of the function for each constant that it is given.
             drawn_from = batch, keys * tf.cast(tf.equal(batch.step, batch.step), keys.dtype)
-        arguments = list(inputs), [stored_value(weight) for weight in weights], drawn_from
+        values, owner = [stored_value(weight) for weight in weights], shared.block.owner
+        arguments = list(inputs), values, drawn_from, state.block_arguments.get(owner)
         tensors = [one for one in tf.nest.flatten(arguments) if tf.is_tensor(one)]
         trained = [len(inputs) + index for index, one in enumerate(weights) if one.trainable]
         differentiated = [*shared.differentiated, *trained]
@@ -71,8 +72,10 @@ class SharedTraces:
         traces = kept_with(outermost_graph(), "block_traces", dict[Hashable, Any])
         if key not in traces:
             calls: Counter[str] = Counter()
-            function = partial(self._run, stock, weights, layers, calls, arguments)
+            hand_over = partial(state.block_arguments.__setitem__, owner)
+            function = partial(self._run, stock, weights, layers, calls, arguments, hand_over)
             traced = TracedGradient(function, specs, differentiated)
+            hand_over(arguments[-1])
             assert max(calls.values(), default=0) <= 1
             # Beside the trace go the indices of the block's random layers that draw.
             traces[key] = traced, [layers.index(layer) for layer in calls]
@@ -89,13 +92,15 @@ class SharedTraces:
         layers: list[str],
         calls: Counter[str],
         arguments: Any,
+        hand_over: Callable[[Any], None],
         tensors: list[tf.Tensor],
     ) -> tf.Tensor:
         """Call the block with `tensors` in place of those in `arguments`."""
         given = iter(tensors)
-        inputs, weights, drawn_from = tf.nest.map_structure(
+        inputs, weights, drawn_from, of_patches = tf.nest.map_structure(
             lambda one: next(given) if tf.is_tensor(one) else one, arguments
         )
+        hand_over(of_patches)
         with keras.StatelessScope(zip(variables, weights, strict=True)), ExitStack() as stack:
             if drawn_from:
                 batch, keys = drawn_from

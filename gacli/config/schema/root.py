@@ -149,6 +149,8 @@ class Config(Section):
         Layout[bool | Literal["auto"]], Tag.AFFECTS_MEMORY, Tag.SAME_ON_ALL_WORKERS
     ] = "auto"
     """Sort each step's texts and cut off their padding."""
+    share_prefixes: Layout[bool | Literal["auto"]] = "auto"
+    """Compute once the tokens that a micro-batch's texts start with. `auto` does so if it pays."""
     loss_chunk_tokens: Annotated[Layout[Count | Literal["auto"] | None], Tag.AFFECTS_MEMORY] = (
         "auto"
     )

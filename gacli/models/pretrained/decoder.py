@@ -261,7 +261,8 @@ class Decoder(NativeFamily[ConfigT]):
             outputs = self.block(make, Block(index, name, inputs[1:]), inputs[0])
             blocks.append(LayerBlock(keras.Model(inputs, outputs, name=name), self.design(index)))
             x = blocks[-1].layer([x, *rotation])
-        return x, Structure(blocks=blocks, ignores_padding=True)
+        is_causal = not self.short_text_limit
+        return x, Structure(blocks=blocks, ignores_padding=True, is_causal=is_causal)
 
     def modules(self, model: keras.Model) -> dict[str, keras.Layer]:
         """A model without a head has no prefix before its modules."""

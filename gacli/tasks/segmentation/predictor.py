@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from gacli.data.base import bytes_to_floats
+from gacli.accumulation.micro_batches import MicroBatch
 from gacli.data.cases.codec import CaseCodec
 from gacli.data.cases.files import CaseImage
 from gacli.data.cases.intensity import measure
@@ -97,12 +97,12 @@ class MaskWriter(Predictor):
 
     @cached_property
     def _forward(self) -> tf.types.experimental.PolymorphicFunction:
-        trained, info = self.trained, self.trained.info
+        info = self.trained.info
         dtype = tf.float32 if "intensity" in info.preprocessing else tf.uint8
 
         @tf.function(input_signature=[tf.TensorSpec((None, *info.input_shape), dtype)])
         def forward(x: tf.Tensor) -> tf.Tensor:
-            outputs = trained.model(bytes_to_floats(info.pixel_range)(x), training=False)
-            return tf.cast(outputs, tf.float32)
+            batch = MicroBatch(x, None, None, tf.zeros((), tf.int64), tf.range(tf.shape(x)[0]))
+            return tf.cast(self.forward(batch), tf.float32)
 
         return forward
