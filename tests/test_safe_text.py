@@ -92,6 +92,6 @@ def test_a_log_gets_no_secret_even_from_two_writes():
 @pytest.mark.parametrize(("format", "delimiter"), [("csv", ","), ("tsv", "\t")])
 def test_no_cell_of_a_header_or_a_row_is_a_formula(format, delimiter):
     file = io.StringIO(newline="")
-    write([{"=id": "@SUM(1)", "text": "a\r=1+1", "-3": "-2.5"}], file, format)
+    write([{"=id": ["@SUM(1)"], "text": ["a\r=1+1"], "-3": ["-2.5"]}], file, format)
     rows = csv.reader(io.StringIO(file.getvalue(), newline=""), delimiter=delimiter)
     assert list(rows) == [["'=id", "text", "-3"], ["'@SUM(1)", "a\r=1+1", "-2.5"]]

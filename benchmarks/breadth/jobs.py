@@ -57,10 +57,11 @@ def table_job(task, *columns):
     )
 
 
+UNCUT = "dataset.sequence_length=512"
 ARRAYS = "dataset=arrays dataset.path={data}/data.npz"
 PRICES = ("price", "[sold,new]")
-CLASSIFIER = hub(DISTILBERT, "text", "labelled.jsonl", 32) + " task=classification"
-TAGGER = hub(DISTILBERT, "tagged_text", "tagged.jsonl", 32)
+CLASSIFIER = hub(DISTILBERT, "text", "labelled.jsonl", 32) + f" task=classification {UNCUT}"
+TAGGER = hub(DISTILBERT, "tagged_text", "tagged.jsonl", 32) + f" {UNCUT}"
 PAIRS = hub(MINILM, "pairs", "pairs.jsonl", 128)
 CHATS = hub(SMOLLM, "chat", "chats.jsonl", 16) + " lora.rank=16"
 RESNET = hub("timm/resnet18.a1_in1k", "image_folder", "", 32)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from gacli.data.checks import Converted
 # CIFAR-10 fits, and it is a small part of what TensorFlow itself takes.
 AUTO_CACHE_BYTES = 160 * 10**6
 CHUNK_SIZE = 256
+# Small examples are read more at a time, as each call of NumPy takes microseconds.
+CHUNK_BYTES = 2**20
 # One patch of a volume may take tens of megabytes.
 PATCHES_AT_ONCE = 4
 
@@ -31,9 +34,21 @@ def digest(*parts: str | bytes | np.ndarray | Converted | None) -> str:
             for piece in part.pieces() if isinstance(part, Converted) else [part]:
                 hasher.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
         else:
-            content = part if isinstance(part, bytes) else ascii(part).encode()
-            hasher.update(b"%d:%b" % (len(content), content))
+            hasher.update(_with_length(part))
     return hasher.hexdigest()[:32]
+
+
+def digest_texts(texts: np.ndarray) -> str:
+    """`digest(*texts)`, which is much slower for a long column of few categories."""
+    hasher, spelled = hashlib.sha256(), lru_cache(4096)(_with_length)
+    for piece in chunks(texts, 4096):
+        hasher.update(b"".join(map(spelled, piece)))
+    return hasher.hexdigest()[:32]
+
+
+def _with_length(part: str | bytes | None) -> bytes:
+    content = part if isinstance(part, bytes) else ascii(part).encode()
+    return b"%d:%b" % (len(content), content)
 
 
 def chunks(indices: np.ndarray, size: int = CHUNK_SIZE) -> Iterator[np.ndarray]:
@@ -76,7 +91,8 @@ def from_reader(
     first = read(indices[:1])
     structure, samples = _structure(first), _leaves(first)
 
-    pool = ThreadPoolExecutor(threads)
+    pool, example_bytes = ThreadPoolExecutor(threads), sum(sample.nbytes for sample in samples)
+    most_rows = max(CHUNK_SIZE, CHUNK_BYTES // example_bytes)
 
     def read_rows(rows: np.ndarray) -> list[np.ndarray]:
         arrays = [np.empty((len(rows), *sample.shape[1:]), sample.dtype) for sample in samples]
@@ -85,11 +101,11 @@ def from_reader(
             for array, values in zip(arrays, _leaves(read(indices[rows[piece]])), strict=True):
                 array[piece] = values
 
-        pieces = chunks(np.arange(len(rows)), min(CHUNK_SIZE, 1 + len(rows) // threads))
+        pieces = chunks(np.arange(len(rows)), min(most_rows, 1 + len(rows) // threads))
         list(pool.map(fill, pieces) if threads > 1 else map(fill, pieces))
         return arrays
 
-    if is_held(cache, len(indices) * sum(sample.nbytes for sample in samples)):
+    if is_held(cache, len(indices) * example_bytes):
         with pool:
             return in_memory(_pack(structure, read_rows(np.arange(len(indices)))), fingerprint)
 

@@ -28,7 +28,9 @@ from gacli.strategies.context import DistributedContext
 from gacli.tasks.base import TrainedModel
 
 # A batch is read, sorted and written at once. The micro-batches decide the model's memory.
-BATCH_BYTES, MOST_IN_BATCH = 16 * 2**20, 1024
+BATCH_BYTES, MOST_IN_BATCH = 16 * 2**20, 16_384
+# Fewer texts, so that progress shows. They are still enough to sort.
+MOST_TEXTS = 1024
 
 
 def forward_of(config: Config, trained: TrainedModel) -> Callable[[MicroBatch], Any]:
@@ -85,7 +87,8 @@ def _plan(
     outputs = trained.outputs.named.values() or [trained.outputs]
     size = size_in_bytes(tf.nest.flatten(trained.example))
     size += tf.float32.size * sum(math.prod(one.shape) for one in outputs)
-    micro, batch = trained.micro_batch_size, min(BATCH_BYTES // size, MOST_IN_BATCH)
+    most = MOST_TEXTS if trained.info.vocabulary_size else MOST_IN_BATCH
+    micro, batch = trained.micro_batch_size, min(BATCH_BYTES // size, most)
     if in_files(trained.model.variables):  # A whole batch's activations wait between blocks.
         batch = config.global_batch_size or micro
     batch = max(batch, micro)

@@ -4,8 +4,10 @@ import csv
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+from unicodedata import is_normalized
 
 from gacli.errors import UserError
 from gacli.records.header import (
@@ -26,6 +28,7 @@ from gacli.records.streams import MAX_LINE_CHARACTERS, read_lines
 DELIMITERS = ",;\t|"
 # Scripts join cells with these and quote nothing, since texts seldom hold them.
 OFTEN_UNQUOTED = "\t|"
+PLAIN_LINES = 20_000
 
 # Quotes are plain text, or they enclose whole cells, or also delimiters and line breaks.
 Quoting = Literal["plain", "cells", "csv"]
@@ -99,7 +102,45 @@ def open_delimited(path: Path, expected: Expected, options: ReadOptions) -> Grid
     else:
         rows = _parse_rows(path, body, header, tidy, is_padded, options.legacy_reading)
     skip_repeats = not (options.verbatim and options.legacy_reading)
-    return Grid(header, checked_rows(path, rows, header, skip_repeats), quoting == "plain")
+    grid = Grid(header, checked_rows(path, rows, header, skip_repeats), quoting == "plain")
+    if options.exact_cells or options.verbatim or quoting == "plain":
+        return grid
+    return replace(grid, read_at_once=lambda: _plain_columns(lines_from(header.last_line), header))
+
+
+def _plain_columns(lines: Iterator[str], header: Header) -> list[Any] | None:
+    """Arrow's parser is ten times as fast, but accepts what `_parse_rows` would refuse or skip.
+
+    So it gets only files in which every line is a whole row, with no space around any cell.
+    """
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.csv
+
+    mark, width = header.delimiter, len(header.names)
+    if mark not in set(DELIMITERS):
+        return None
+    edge = rf'[^"{mark}\pZ\pC]'
+    cell = rf'(?:{edge}(?:[^"{mark}\n]*{edge})?|"[^"\pZ\pC](?:[^"\n]*[^"\pZ\pC])?")?'
+    names = [str(index) for index in range(width)]
+    settings = {
+        "read_options": pa.csv.ReadOptions(column_names=names, block_size=2**26),
+        "parse_options": pa.csv.ParseOptions(delimiter=mark),
+        "convert_options": pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    }
+    tables, empty = [], {mark * (width - 1), mark * (width - 1) + "\n", "\n"}
+    while block := list(itertools.islice(lines, PLAIN_LINES)):
+        text = "".join(block)
+        is_plain = pc.match_substring_regex(pa.array([text]), rf"^{cell}(?:[{mark}\n]{cell})*$")
+        if not (is_plain[0].as_py() and empty.isdisjoint(block) and is_normalized("NFC", text)):
+            return None
+        try:
+            tables.append(pa.csv.read_csv(pa.py_buffer(text.encode()), **settings))
+        except pa.ArrowInvalid:  # A row has another width.
+            return None
+    columns = pa.concat_tables(tables).columns if tables else []
+    repeats = map(pc.equal, columns, header.names)
+    return columns if columns and not all(pc.any(one).as_py() for one in repeats) else None
 
 
 def _without_sep_line(lines: Iterator[str]) -> Iterator[str]:

@@ -3,9 +3,10 @@
 import itertools
 import re
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from gacli.errors import UserError
 from gacli.records.options import ReadOptions, clean, match_name, no_such_column, quoted
@@ -64,6 +65,8 @@ class Grid:
     has_plain_quotes: bool = False
     typed: set[int] = field(default_factory=set)
     """The columns in which a worksheet held numbers. It fills as the rows are read."""
+    read_at_once: Callable[[], list[Any] | None] = lambda: None
+    """Gives Arrow's columns of the same cells, if each line below the header is a plain row."""
 
 
 def find_header(path: Path, head: Head, expected: Expected, options: ReadOptions) -> Header:

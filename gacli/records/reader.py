@@ -28,6 +28,7 @@ from gacli.records.workbook import open_workbook
 
 # Whole columns are gathered in blocks of rows, since a Python string per cell is large.
 _BLOCK_ROWS = 20_000
+_LARGE_BYTES = 2**20
 _PARQUET_ROWS = 4096
 _STREAMED_ROWS = 256
 # Records that all have fields of their own would make a table of their number squared.
@@ -193,6 +194,12 @@ class Columns:
     def name_of(self, index: int) -> str:
         return self.shards.name_of(self._file_of(index)[1], self.numbers[index])
 
+    def names_of_all(self) -> list[str]:
+        """`name_of` each record."""
+        if len(self.shards.files) == 1:
+            return list(map(str, self.numbers))
+        return list(map(self.name_of, range(len(self))))
+
     def _file_of(self, index: int) -> tuple[int, Path, str, set[str]]:
         return self._files[bisect.bisect_right(self._files, index, key=lambda one: one[0]) - 1]
 
@@ -265,16 +272,9 @@ def _grid_blocks(
 ) -> Iterator[_Block]:
     with _open_grid(path, kind, expected, options) as grid:
         names, unnamed = grid.header.names, set()
-        while True:
-            # One flat list, since a list per row would keep the garbage collector busy.
-            numbers, flat = [], []
-            for number, cells in itertools.islice(grid.rows, _BLOCK_ROWS):
-                numbers.append(number)
-                flat += cells
-            if not numbers:
-                break
-            columns = [tuple(flat[i :: len(names)]) for i in range(len(names))]
-            unnamed |= {i + 1 for i, name in enumerate(names) if not name and any(columns[i])}
+        for numbers, columns in _by_column(grid, is_large=path.stat().st_size > _LARGE_BYTES):
+            nameless = (i for i, name in enumerate(names) if not name)
+            unnamed |= {i + 1 for i in nameless if any(map(str, columns[i]))}
             kept = {n: columns[i] if keep(n) else None for i, n in enumerate(names) if n}
             yield "row", numbers, kept
     result.delimiter = grid.header.delimiter
@@ -286,6 +286,23 @@ def _grid_blocks(
     result.notices += [
         f"'{path}': column {number} has no name, so it is left out." for number in sorted(unnamed)
     ]
+
+
+def _by_column(grid: Grid, is_large: bool) -> Iterator[tuple[Sequence[int], list[Any]]]:
+    """Yield the numbers of some rows, and their columns as tuples or Arrow's chunked arrays."""
+    width, first = len(grid.header.names), grid.header.row + 1
+    if is_large and (columns := grid.read_at_once()):
+        yield range(first, first + len(columns[0])), columns
+        return
+    while True:
+        # One flat list, since a list per row would keep the garbage collector busy.
+        numbers, flat = [], []
+        for number, cells in itertools.islice(grid.rows, _BLOCK_ROWS):
+            numbers.append(number)
+            flat += cells
+        if not numbers:
+            return
+        yield numbers, [tuple(flat[i::width]) for i in range(width)]
 
 
 def _parquet_blocks(path: Path, keep: Callable[[str], object]) -> Iterator[_Block]:

@@ -1,6 +1,5 @@
 """Writing predictions in the format that the user chose, as they come."""
 
-import itertools
 import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,8 +15,8 @@ from gacli.safe_text import escape_controls
 
 Record = dict[str, Any]
 """A text that is still being generated is an iterator of its pieces."""
-
-_MISSING: Any = object()
+Columns = dict[str, Any]
+"""Consecutive records, with a list for each field. `probabilities` has a list for each class."""
 
 FORMATS = ("csv", "tsv", "jsonl", "json", "npy", "png")
 _BY_SUFFIX = {f".{name}": name for name in FORMATS} | {".ndjson": "jsonl"}
@@ -61,29 +60,36 @@ class PredictRequest:
     id_column: str | None = None
 
 
-def with_ids(records: Iterable[Record], name: str, ids: Sequence[Any]) -> Iterator[Record]:
+def one_by_one(records: Iterable[Record]) -> Iterator[Columns]:
+    """For records that take long to make, and have no `probabilities`."""
+    return ({name: [value] for name, value in record.items()} for record in records)
+
+
+def with_ids(blocks: Iterable[Columns], name: str, ids: Sequence[Any]) -> Iterator[Columns]:
     """Put an id first in each record. A name that a prediction uses gets a prefix."""
-    for record, id in itertools.zip_longest(records, ids, fillvalue=_MISSING):
-        if record is _MISSING or id is _MISSING:
-            raise UserError(
-                f"'{name}' does not have one value for each input. Choose another --id."
-            )
-        yield {f"input_{name}" if name in record else name: id} | record
+    end = 0
+    for block in blocks:
+        own = ids[end : (end := end + _size(block))]
+        if end > len(ids):
+            break
+        yield {f"input_{name}" if name in block else name: own} | block
+    if end != len(ids):
+        raise UserError(f"'{name}' does not have one value for each input. Choose another --id.")
 
 
-def write_records(records: Iterable[Record], destination: Destination) -> int:
+def write_records(blocks: Iterable[Columns], destination: Destination) -> int:
     """Write the records, and return their count. A file appears only once it is whole."""
     if destination.path is None:
         try:
             screen = _Terminal() if sys.stdout.isatty() else sys.stdout
-            return write(records, cast(TextIO, screen), destination.format)
+            return write(blocks, cast(TextIO, screen), destination.format)
         except BrokenPipeError:  # the reader, such as `head`, has had enough
             return 0
     with (
         creating(destination.path) as scratch,
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
-        return write(records, file, destination.format)
+        return write(blocks, file, destination.format)
 
 
 class _Terminal:
@@ -109,26 +115,44 @@ def creating(path: Path) -> Iterator[Path]:
         ) from error
 
 
-def write(records: Iterable[Record], file: TextIO, format: str) -> int:
+def write(blocks: Iterable[Columns], file: TextIO, format: str) -> int:
     table = RowWriter(file, "\t" if format == "tsv" else ",")
     count = 0
-    for count, record in enumerate(records, start=1):
+    for block in blocks:
         if format == "text":
-            _write_as_it_comes(record, file)
-            continue
-        record = {k: "".join(v) if isinstance(v, Iterator) else v for k, v in record.items()}
-        if format == "jsonl":
-            print(_as_json(record), file=file)
+            for record in _records(block):
+                _write_as_it_comes(record, file)
+        elif format == "jsonl":
+            file.write("\n".join(map(_as_json, _records(_finished(block)))) + "\n")
         elif format == "json":
-            file.write(("[\n" if count == 1 else ",\n") + _as_json(record))
+            file.write(",\n" if count else "[\n")
+            file.write(",\n".join(map(_as_json, _records(_finished(block)))))
         else:
-            row = cells(record)
-            if count == 1:
-                table.writerow(row)
-            table.writerow(row.values())
+            columns = _cells(_finished(block))
+            if not count:
+                table.writerow(columns)
+            table.write_columns(columns.values())
+        count += _size(block)
     if format == "json":
         print("\n]" if count else "[]", file=file)
     return count
+
+
+def _size(block: Columns) -> int:
+    return len(next(iter(block.values())))
+
+
+def _records(block: Columns) -> Iterator[Record]:
+    columns = (_records(one) if isinstance(one, dict) else one for one in block.values())
+    return (dict(zip(block, row, strict=True)) for row in zip(*columns, strict=True))
+
+
+def _finished(block: Columns) -> Columns:
+    """Wait for the texts that are still being generated."""
+    return {
+        name: list(map("".join, column)) if isinstance(next(iter(column)), Iterator) else column
+        for name, column in block.items()
+    }
 
 
 def _write_as_it_comes(record: Record, file: TextIO) -> None:
@@ -141,11 +165,11 @@ def _as_json(record: Record) -> str:
     return json.dumps(strict_json(record), ensure_ascii=False)
 
 
-def cells(record: Record) -> Record:
+def _cells(block: Columns) -> Columns:
     """A column per class, and JSON for what is still nested."""
-    by_class = {f"p({name})": p for name, p in record.get("probabilities", {}).items()}
+    by_class = {f"p({name})": p for name, p in block.get("probabilities", {}).items()}
     return {
-        name: json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
-        for name, value in (record | by_class).items()
+        name: [json.dumps(one, ensure_ascii=False) if type(one) is list else one for one in column]
+        for name, column in (block | by_class).items()
         if name != "probabilities"
     }

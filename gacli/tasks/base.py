@@ -22,7 +22,7 @@ from gacli.models.pretrained import Family
 from gacli.models.spec import InputSpec, Problem
 from gacli.runs.evaluation import ClassFigures
 from gacli.runs.overlays import Overlays
-from gacli.runs.predictions import PredictRequest, Record
+from gacli.runs.predictions import Columns, PredictRequest
 from gacli.tasks.head import Head
 from gacli.tasks.named_targets import short_name
 
@@ -244,12 +244,15 @@ class Task(abc.ABC):
         """Name a batch's outputs, for `export` and `predict`. An .npy holds the first."""
         return {"predictions": tf.cast(outputs, tf.float32)}
 
-    def record(self, decoded: Decoded, trained: TrainedModel, request: PredictRequest) -> Record:
-        """The fields that `gacli predict` writes for one example's decoded outputs."""
+    def columns(self, decoded: Decoded, trained: TrainedModel, request: PredictRequest) -> Columns:
+        """The fields that `gacli predict` writes for a batch's decoded outputs."""
         values = decoded["predictions"]
-        return {"prediction": as_numbers(values.reshape(()) if values.size == 1 else values)}
+        return {"prediction": as_numbers(values.ravel() if values[0].size == 1 else values)}
 
 
 def as_numbers(values: np.ndarray) -> Any:
     """Convert to Python floats that print with float32's digits, and no more."""
-    return np.asarray(values).astype(str).astype(float).tolist()
+    import pyarrow as pa  # It is ten times as fast at this as NumPy.
+
+    shortest = pa.array(np.ravel(values)).cast(pa.string()).cast(pa.float64())
+    return shortest.to_numpy().reshape(np.shape(values)).tolist()

@@ -15,7 +15,7 @@ from gacli.errors import UserError
 from gacli.models.outputs import OutputSpec, without_last_one
 from gacli.models.spec import Problem
 from gacli.runs.evaluation import CLASS_FIGURES, ClassFigures
-from gacli.runs.predictions import PredictRequest, Record
+from gacli.runs.predictions import Columns, PredictRequest
 from gacli.tasks.base import (
     Decoded,
     Guess,
@@ -89,9 +89,9 @@ class Classification(Task):
         logits = head.logits(outputs)
         return {"probabilities": tf.nn.softmax(logits), "logits": logits}
 
-    def record(self, decoded: Decoded, trained: TrainedModel, request: PredictRequest) -> Record:
+    def columns(self, decoded: Decoded, trained: TrainedModel, request: PredictRequest) -> Columns:
         if (probabilities := decoded.get("probabilities")) is None:
-            return super().record(decoded, trained, request)
+            return super().columns(decoded, trained, request)
         classes = np.array(trained.class_names(probabilities.shape[-1]), object)
         return _likeliest(probabilities, classes, request.options.get("top"))
 
@@ -153,19 +153,18 @@ class Accuracy(TargetMean):
         return tf.cast(predicted == labels, tf.float32), labels != IGNORED_LABEL
 
 
-def _likeliest(probabilities: np.ndarray, classes: np.ndarray, top: int | None) -> Record:
+def _likeliest(probabilities: np.ndarray, classes: np.ndarray, top: int | None) -> Columns:
     best = {
-        "class": np.asarray(classes[probabilities.argmax(axis=-1)]).tolist(),
+        "class": classes[probabilities.argmax(axis=-1)].tolist(),
         "probability": as_numbers(probabilities.max(axis=-1)),
     }
-    if probabilities.ndim > 1:  # several labels, or one per token or pixel
+    if probabilities.ndim > 2:  # several labels, or one per token or pixel
         second = {"probabilities": {str(classes[1]): as_numbers(probabilities[..., 1])}}
         return best | second if len(classes) == 2 else best
     if top is None:
-        return best | {
-            "probabilities": dict(zip(classes.tolist(), as_numbers(probabilities), strict=True))
-        }
-    for rank, index in enumerate(np.argsort(-probabilities, kind="stable")[1:top], start=2):
-        best[f"class_{rank}"] = str(classes[index])
-        best[f"probability_{rank}"] = as_numbers(probabilities[index])
+        by_class = zip(classes.tolist(), as_numbers(probabilities.T), strict=True)
+        return best | {"probabilities": dict(by_class)}
+    for rank, indices in enumerate(np.argsort(-probabilities, kind="stable").T[1:top], start=2):
+        best[f"class_{rank}"] = classes[indices].tolist()
+        best[f"probability_{rank}"] = as_numbers(probabilities[np.arange(len(indices)), indices])
     return best

@@ -20,7 +20,7 @@ from gacli.errors import UserError
 from gacli.models.lora import Lora
 from gacli.models.outputs import OutputMismatch, OutputSpec
 from gacli.models.spec import Problem
-from gacli.runs.predictions import PredictRequest, Record
+from gacli.runs.predictions import Columns, PredictRequest
 from gacli.tasks.base import Decoded, Guess, Objective, Output, Task, TrainedModel, as_numbers
 from gacli.tasks.contrastive import Contrastive, CoSent, InBatchNegatives, SupervisedContrastive
 from gacli.tasks.predictor import Predictor
@@ -120,11 +120,12 @@ class Embedding(Task):
             outputs = outputs[..., : _width(trained.outputs)]  # `--dimensions` asks for fewer.
         return {"embedding": tf.cast(outputs, tf.float32)}
 
-    def record(self, decoded: Decoded, trained: TrainedModel, request: PredictRequest) -> Record:
-        vector = decoded["embedding"]
+    def columns(self, decoded: Decoded, trained: TrainedModel, request: PredictRequest) -> Columns:
+        vectors = decoded["embedding"]
         if request.destination.format not in ("csv", "tsv"):
-            return {"embedding": as_numbers(vector)}
-        return {f"embedding_{i}": value for i, value in enumerate(as_numbers(np.ravel(vector)))}
+            return {"embedding": as_numbers(vectors)}
+        by_dimension = as_numbers(vectors.reshape(len(vectors), -1).T)
+        return {f"embedding_{i}": column for i, column in enumerate(by_dimension)}
 
 
 def _width(outputs: OutputSpec) -> int:

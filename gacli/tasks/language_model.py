@@ -14,7 +14,7 @@ from gacli.data.chat import ChatCodec
 from gacli.data.targets import NextTokens
 from gacli.models.outputs import OutputSpec
 from gacli.models.spec import Problem
-from gacli.runs.predictions import write_records
+from gacli.runs.predictions import one_by_one, write_records
 from gacli.tasks.base import Guess, Objective, Output, Task, TrainedModel
 from gacli.tasks.class_weights import class_counts
 from gacli.tasks.generation import continuations, replies
@@ -80,7 +80,7 @@ class Generator(Predictor):
                 records = ({"reply": record["reply"]} for record in records)
         else:
             records = continuations(trained, request.source, **request.options)
-        return write_records(Progress(self.announce).over(records), request.destination)
+        return write_records(one_by_one(Progress(self.announce).over(records)), request.destination)
 
 
 TASK, PREDICTOR = LanguageModel, Generator

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +14,7 @@ from gacli.data.label_sets import LabelSets
 from gacli.models.outputs import OutputMismatch, OutputSpec
 from gacli.models.spec import Problem
 from gacli.runs.evaluation import ClassFigures, ratio
-from gacli.runs.predictions import PredictRequest, Record
+from gacli.runs.predictions import Columns, PredictRequest
 from gacli.tasks.base import (
     Decoded,
     Guess,
@@ -99,13 +100,13 @@ class MultiLabel(Task):
         labels = tf.cast(logits >= self._margin, tf.int32)
         return {"probabilities": tf.sigmoid(logits), "logits": logits, "labels": labels}
 
-    def record(self, decoded: Decoded, trained: TrainedModel, request: PredictRequest) -> Record:
+    def columns(self, decoded: Decoded, trained: TrainedModel, request: PredictRequest) -> Columns:
         if (probabilities := decoded.get("probabilities")) is None:
-            return super().record(decoded, trained, request)
-        names = trained.class_names(len(probabilities))
+            return super().columns(decoded, trained, request)
+        names = trained.class_names(probabilities.shape[1])
         return {
-            "labels": [names[index] for index in np.flatnonzero(decoded["labels"])],
-            "probabilities": dict(zip(names, as_numbers(probabilities), strict=True)),
+            "labels": [list(compress(names, row)) for row in decoded["labels"].tolist()],
+            "probabilities": dict(zip(names, as_numbers(probabilities.T), strict=True)),
         }
 
     @property

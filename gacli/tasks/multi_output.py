@@ -22,7 +22,7 @@ from gacli.data.splits import target_chunks
 from gacli.errors import UserError
 from gacli.models.outputs import OutputSpec
 from gacli.models.spec import Problem
-from gacli.runs.predictions import PredictRequest, Record
+from gacli.runs.predictions import Columns, PredictRequest
 from gacli.tasks import make_task
 from gacli.tasks.base import Decoded, Objective, Output, Task, TrainedModel
 from gacli.tasks.metrics import TargetMean, broadcastable
@@ -139,18 +139,18 @@ class MultiOutput(Task):
             for name, tensor in one.task.decode(outputs[one.index], _only(one, trained)).items()
         }
 
-    def record(self, decoded: Decoded, trained: TrainedModel, request: PredictRequest) -> Record:
-        record: Record = {}
-        probabilities: dict[str, float] = {}
+    def columns(self, decoded: Decoded, trained: TrainedModel, request: PredictRequest) -> Columns:
+        columns: Columns = {}
+        probabilities: Columns = {}
         for one in self.outputs(trained.outputs, trained.problem):
             names = ("predictions", "probabilities", "labels")
             own = {name: decoded[key] for name in names if (key := one.prefixed(name)) in decoded}
-            fields = one.task.record(own, _only(one, trained), request)
+            fields = one.task.columns(own, _only(one, trained), request)
             by_class = fields.pop("probabilities", {})
             probabilities |= {f"{one.name}={name}": value for name, value in by_class.items()}
             (_, prediction), *rest = fields.items()
-            record |= {str(one.name): prediction} | {f"{one.name}_{k}": v for k, v in rest}
-        return record | {"probabilities": probabilities} if probabilities else record
+            columns |= {str(one.name): prediction} | {f"{one.name}_{k}": v for k, v in rest}
+        return columns | {"probabilities": probabilities} if probabilities else columns
 
     def _make_task(self, name: str, kind: str) -> Task:
         try:

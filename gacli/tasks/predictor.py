@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,14 @@ from gacli.accumulation.micro_batches import MicroBatch
 from gacli.data.base import NewInputs
 from gacli.data.codec import Notify
 from gacli.errors import UserError
-from gacli.runs.predictions import PredictRequest, Record, creating, with_ids, write_records
+from gacli.runs.predictions import (
+    Columns,
+    PredictRequest,
+    Record,
+    creating,
+    with_ids,
+    write_records,
+)
 from gacli.tasks.base import Decoded, Task, TrainedModel
 
 Run = Callable[[NewInputs, Callable[[Any], Any]], Iterator[Decoded]]
@@ -41,13 +49,16 @@ class Predictor:
         request, trained = self.request, self.trained
         if request.destination.format == "npy":
             return self._write_array()
-        records: Iterator[Record] = (
-            {"input": name} | self.task.record(decoded, trained, request)
-            for name, decoded in self.results()
+        inputs = self._open()
+        names = iter(inputs.names)
+        blocks: Iterator[Columns] = (
+            {"input": list(islice(names, _rows(batch)))}
+            | self.task.columns(batch, trained, request)
+            for batch in self.batches(inputs)
         )
         if ids := trained.codec.ids(Path(request.source), request.id_column):
-            records = with_ids(records, *ids)
-        return write_records(records, request.destination)
+            blocks = with_ids(blocks, *ids)
+        return write_records(blocks, request.destination)
 
     def results(self, opened: NewInputs | None = None) -> Iterator[tuple[str, Decoded]]:
         """Yield the name and the decoded outputs of each input, by default the source's."""
@@ -64,7 +75,7 @@ class Predictor:
         progress = Progress(self.announce, len(inputs.names))
         for batch in self.run(inputs, lambda outputs: self.task.decode(outputs, self.trained)):
             yield batch
-            progress.advance(len(next(iter(batch.values()))))
+            progress.advance(_rows(batch))
 
     def _open(self) -> NewInputs:
         return self.trained.codec.open(Path(self.request.source), self.notify)
@@ -110,6 +121,10 @@ class Progress:
             return self._announce(f"{self._done:,} done")
         left = timedelta(seconds=round((now - self._started) * (self._total / self._done - 1)))
         self._announce(f"{self._done:,} of {self._total:,} done, about {left} left")
+
+
+def _rows(batch: Decoded) -> int:
+    return len(next(iter(batch.values())))
 
 
 def predictor_of(task: Task) -> type[Predictor]:

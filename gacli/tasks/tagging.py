@@ -22,7 +22,7 @@ from gacli.errors import UserError
 from gacli.models.outputs import OutputSpec
 from gacli.models.spec import Problem
 from gacli.runs.evaluation import ClassFigures
-from gacli.runs.predictions import Record, with_ids, write_records
+from gacli.runs.predictions import Record, one_by_one, with_ids, write_records
 from gacli.tasks.base import Guess, Objective, Output, Report, as_numbers
 from gacli.tasks.class_weights import class_counts
 from gacli.tasks.classification import Classification
@@ -134,7 +134,7 @@ class SpanWriter(Predictor):
             if request.options:
                 raise UserError("--column names the texts to tag, and this run read no texts.")
             return super().write()
-        records = self._records(codec)
+        records = one_by_one(self._records(codec))
         if ids := codec.ids(Path(request.source), request.id_column):
             records = with_ids(records, *ids)
         return write_records(records, request.destination)

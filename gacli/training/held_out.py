@@ -1,8 +1,7 @@
 """What a run does with its held-out examples once it has ended."""
 
 from collections import deque
-from collections.abc import Sequence
-from operator import itemgetter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -25,7 +24,7 @@ from gacli.runs.events import Notice
 from gacli.runs.files import writing
 from gacli.runs.folder import RunFolder
 from gacli.runs.integrity import find_damage
-from gacli.runs.predictions import Destination, PredictRequest, Record, write_records
+from gacli.runs.predictions import Columns, Destination, PredictRequest, write_records
 from gacli.scoring.baseline import score_baseline
 from gacli.scoring.evaluator import Evaluator
 from gacli.scoring.mistakes import score_mistakes
@@ -121,41 +120,42 @@ def _write_out_of_fold(
     batches = evaluator.batches(
         split, lambda batch: (batch.y, task.decode(evaluator.outputs(batch), trained))
     )
-    examples = (
-        tf.nest.map_structure(itemgetter(row), batch)
-        for batch in batches
-        for row in range(len(tf.nest.flatten(batch)[0]))
-    )
-    records = (
-        _origin(split, index, data)
-        | {"fold": config.dataset.fold}
-        | _true_targets(truth, data.info)
-        | task.record(decoded, trained, request)
-        for index, (truth, decoded) in enumerate(examples)
-    )
+
+    def blocks() -> Iterator[Columns]:
+        end = 0
+        for truth, decoded in batches:
+            indices = range(end, end := end + len(tf.nest.flatten(truth)[0]))
+            yield (
+                _origins(split, indices, data)
+                | {"fold": [config.dataset.fold] * len(indices)}
+                | _true_targets(truth, data.info)
+                | task.columns(decoded, trained, request)
+            )
+
     if evaluator.dist.is_chief:
-        write_records(records, request.destination)
+        write_records(blocks(), request.destination)
     deque(batches, maxlen=0)  # The other workers only compute their shares.
 
 
-def _true_targets(target: Any, info: DataInfo, key: str = "target") -> Record:
-    """One example's targets, with classes by their names."""
-    if isinstance(target, dict):
-        named = (_true_targets(y, info.of_output(n), f"{n}_target") for n, y in target.items())
-        return {name: value for record in named for name, value in record.items()}
+def _true_targets(targets: Any, info: DataInfo, key: str = "target") -> Columns:
+    """A batch's targets, with classes by their names."""
+    if isinstance(targets, dict):
+        named = (_true_targets(y, info.of_output(n), f"{n}_target") for n, y in targets.items())
+        return {name: column for columns in named for name, column in columns.items()}
     names = np.array(info.class_names or (), object)
-    if target.dtype.kind == "f":
-        return {key: as_numbers(target.reshape(()) if target.size == 1 else target)}
+    if targets.dtype.kind == "f":
+        return {key: as_numbers(targets.ravel() if targets[0].size == 1 else targets)}
     if not len(names):
-        return {key: target.tolist()}
-    if target.ndim == 0:
-        return {key: "" if target == IGNORED_LABEL else names[target]}
-    is_set = target.shape == names.shape and target.max() <= 1
-    return {key: ";".join(names[target == 1]) if is_set else target.tolist()}
+        return {key: targets.tolist()}
+    if targets.ndim == 1:
+        return {key: np.where(targets == IGNORED_LABEL, "", names[targets]).tolist()}
+    are_sets = targets.shape[1:] == names.shape and targets.max() <= 1
+    return {key: [";".join(names[row == 1]) for row in targets] if are_sets else targets.tolist()}
 
 
-def _origin(split: Split, index: int, data: Data) -> Record:
-    origin: Record = {"index": index if split.positions is None else int(split.positions[index])}
+def _origins(split: Split, indices: range, data: Data) -> Columns:
+    places = indices if split.positions is None else split.positions[indices].tolist()
+    origins: Columns = {"index": list(places)}
     if split.name_of:
-        origin[data.info.preprocessing.get("id", "input")] = split.name_of(index)
-    return origin
+        origins[data.info.preprocessing.get("id", "input")] = list(map(split.name_of, indices))
+    return origins

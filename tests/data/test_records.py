@@ -21,6 +21,7 @@ from gacli.errors import UserError
 from gacli.records import (
     Expected,
     ReadOptions,
+    delimited,
     find_shards,
     json_files,
     read_columns,
@@ -232,6 +233,25 @@ def test_unquoted_cells_read_back_as_written(save, delimiter, texts):
         body = "\n".join(map(delimiter.join, own))
         assert rows_of(save("a.tsv", f"a{delimiter}b\n{body}")) == own
         assert rows_of(save("a.tsv", body), header=False) == own
+
+
+def test_arrows_parser_gives_the_rows_of_pythons_or_leaves_the_file_to_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "PLAIN_LINES", 2)
+    draws, path, taken = random.Random(0), tmp_path / "cells.csv", 0
+    plain = ["", "1", "NA", "null", "é", "x y", '"x,y;z"', "a", "b", "\\", "'", "#"]
+    odd = [" 1", "1\u00a0", "e\u0301", '""', '" x"', '"x""y"', 'x"y', '"x', '"x\ny"', "\u200b", ","]
+    for _ in range(400):
+        mark = draws.choice(",;\t|")
+        cells = draws.choices(plain + odd, [8] * len(plain) + [1] * len(odd), k=6)
+        body = "\n".join(mark.join(cells[at : at + 2]) for at in (0, 2, 4))
+        path.write_text(f"a{mark}b\n{body}" + draws.choice(["", "\n", "\r\n", "\n\n"]), "utf-8")
+        options = ReadOptions(delimiter=mark, header=True, quotes="csv")
+        grid = delimited.open_delimited(path, Expected(["a", "b"]), options)
+        if columns := grid.read_at_once():
+            rows = map(list, zip(*(one.to_pylist() for one in columns), strict=True))
+            assert list(enumerate(rows, start=2)) == list(grid.rows)
+            taken += 1
+    assert taken > 100
 
 
 def test_a_quote_that_could_swallow_a_row_needs_the_key(save):

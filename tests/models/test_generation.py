@@ -52,7 +52,7 @@ def test_each_piece_is_flushed_before_the_next_is_drawn():
         assert written.getvalue() == b"ab"
         yield "c"
 
-    assert write([{"prompt": "a", "continuation": pieces()}], file, "text") == 1
+    assert write([{"prompt": ["a"], "continuation": [pieces()]}], file, "text") == 1
     assert written.getvalue() == b"abc\n"
 
 

@@ -9,12 +9,12 @@ import pytest
 
 from gacli.errors import UserError
 from gacli.runs.evaluation import ClassFigures, Evaluation, show
-from gacli.runs.predictions import Destination, write, write_records
+from gacli.runs.predictions import Destination, one_by_one, write, write_records
 
 
 def written(record):
     file = io.StringIO(newline="")
-    write([record], file, "csv")
+    write(one_by_one([record]), file, "csv")
     file.seek(0)
     return list(csv.reader(file))
 
@@ -34,7 +34,7 @@ def test_generated_controls_are_escaped_on_a_terminal_alone(
     capsys, monkeypatch, is_terminal, shown
 ):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
-    write_records([{"reply": iter(["\x1b", "[2J"])}], Destination("text"))
+    write_records([{"reply": [iter(["\x1b", "[2J"])]}], Destination("text"))
     assert capsys.readouterr().out == shown
 
 
@@ -72,14 +72,15 @@ def test_a_failed_prediction_leaves_the_earlier_file(tmp_path):
     path = tmp_path / "out.csv"
     path.write_text("earlier")
     with pytest.raises(UserError, match="unreadable"):
-        write_records(records(), Destination("csv", path))
+        write_records(one_by_one(records()), Destination("csv", path))
     assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(path, "earlier")]
 
 
 def test_json_and_tab_separated_files_follow_their_names(tmp_path):
     records = [{"input": "a,b", "prediction": 1.5}, {"input": "c", "prediction": 2.0}]
     for name in ("p.json", "p.tsv", "p.txt"):
-        write_records(records, Destination.choose(tmp_path / name, None, ("csv", "tsv", "json")))
+        destination = Destination.choose(tmp_path / name, None, ("csv", "tsv", "json"))
+        write_records(one_by_one(records), destination)
     assert json.loads((tmp_path / "p.json").read_text()) == records
     assert (tmp_path / "p.tsv").read_text() == "input\tprediction\na,b\t1.5\nc\t2.0\n"
     assert (tmp_path / "p.txt").read_text() == 'input,prediction\n"a,b",1.5\nc,2.0\n'

@@ -181,9 +181,7 @@ def test_an_nnunet_folder_is_resampled_to_the_median_spacing(tmp_path):
     np.testing.assert_allclose(x[..., 1], expected, rtol=1e-6)
     assert (y[18:] == -1).all() and (y[:18] >= 0).all()
 
-    slices = load(
-        tmp_path, "dataset.patch_size=[8,6]", "dataset.spacing=0.5", "task.classes=[0,1,2]"
-    )
+    slices = load(tmp_path, "dataset.patch_size=[8,6]", "dataset.spacing=0.5", classes)
     assert slices.train.cases[2].stored.shape == (10, 28, 36)
     assert slices.train.fetch(np.arange(2))[0].shape == (2, 8, 6, 2)
 

@@ -184,8 +184,9 @@ class TableCodec(Codec):
                     f"training never saw, such as '{new[0][:80]}'. The model gets none of its "
                     "categories there."
                 )
-        names = values[self.images[0]] if self._takes_one_image else map(sheet.name_of, sheet.rows)
-        return NewInputs(list(map(str, names)), lambda rows: self.encode_rows(prepared, rows))
+        is_one = self._takes_one_image
+        names = list(map(str, values[self.images[0]])) if is_one else sheet.source.names_of_all()
+        return NewInputs(names, lambda rows: self.encode_rows(prepared, rows))
 
     def ids(self, path: Path, name: str | None) -> tuple[str, list[Any]] | None:
         """Return the column `name`, or by default `dataset.id` if the file has that."""

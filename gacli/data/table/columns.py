@@ -59,7 +59,7 @@ class CategoryColumn:
         return len(self.categories)
 
     def prepare(self, values: np.ndarray) -> np.ndarray:
-        return pd.Index(self.categories).get_indexer(pd.Index(values))
+        return pd.Index(self.categories, object).get_indexer(pd.Index(values, object))
 
     def encode(self, codes: np.ndarray) -> np.ndarray:
         return codes[:, None] == np.arange(len(self.categories))

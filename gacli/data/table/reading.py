@@ -13,7 +13,7 @@ from gacli.data.images.checks import check_images, list_problems
 from gacli.data.labels import Labels, listed, note_unlabelled
 from gacli.data.masks.files import survey_pairs
 from gacli.data.masks.scan import ScannedMasks
-from gacli.data.splits import digest
+from gacli.data.splits import digest, digest_texts
 from gacli.data.table.columns import Kind, kind_of
 from gacli.data.table.image_paths import find_images, looks_like_images
 from gacli.data.table.numbers import read_both_ways, refuse_cells
@@ -131,7 +131,7 @@ def read_table(
             _refuse_merged_codes(sheet, sheet.column(name))
     content = {name: column for name, column in values.items() if name not in paths}
     content |= {name: found["content"] for name, found in checked.items()}
-    fingerprint = digest(*(digest(*v) if v.dtype == object else v for v in content.values()))
+    fingerprint = digest(*(digest_texts(v) if v.dtype == object else v for v in content.values()))
     values |= paths
 
     masks = None

@@ -67,7 +67,10 @@ def read_sheet(
     typed, nested = set(), {}
 
     def pack(name: str, chunk: Any) -> pd.Series:
-        if not isinstance(chunk, tuple):  # A tuple is a grid's column, which is text already.
+        # Both of these are a grid's column, which is text already.
+        if isinstance(chunk, pa.ChunkedArray):
+            return chunk.to_pandas(types_mapper=lambda _: pd.StringDtype())
+        if not isinstance(chunk, tuple):
             convert = _from_arrow if isinstance(chunk, pa.Array) else _from_json
             chunk, holds = convert(chunk, bool(match_name(name, labels)))
             if holds == "fractions":

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
 from gacli.data.ids import plain_id
 from gacli.data.labels import look_unique
@@ -98,7 +99,9 @@ def read_values(
                 trained = known.percents.get(name)
                 percents[name] = numbers.check_percents(sheet, column, readings, trained)
         else:
-            columns[name] = np.asarray(sheet.cells[column], object)
+            # Equal cells are then one string, which is hashed once.
+            codes, distinct = pd.factorize(sheet.cells[column])
+            columns[name] = np.asarray(distinct, object)[codes]
     learned = replace(known, date_order=order, marks=marks, date_orders=orders, percents=percents)
     return Values(columns, learned)
 
@@ -113,8 +116,8 @@ def _read_cells(
         if kind in ("number", "any", "not_date"):
             readings = numbers.read_both_ways(cells)
             # Identifiers such as tickets are often mostly digits, and are no numbers to correct.
-            texts = cells[~readings.numeric & ~readings.missing].tolist()
-            is_identifier = len(set(texts)) > MAX_TYPOS and look_unique(cells.tolist())
+            texts = cells[~readings.numeric & ~readings.missing]
+            is_identifier = texts.nunique() > MAX_TYPOS and look_unique(cells.tolist())
             if kind == "number" or (readings.is_mostly_numbers and not is_identifier):
                 as_numbers[name] = readings
                 continue
