@@ -62,9 +62,12 @@ ARRAYS = "dataset=arrays dataset.path={data}/data.npz"
 PRICES = ("price", "[sold,new]")
 CLASSIFIER = hub(DISTILBERT, "text", "labelled.jsonl", 32) + f" task=classification {UNCUT}"
 TAGGER = hub(DISTILBERT, "tagged_text", "tagged.jsonl", 32) + f" {UNCUT}"
-PAIRS = hub(MINILM, "pairs", "pairs.jsonl", 128)
+PAIRS = hub(MINILM, "pairs", "pairs.jsonl", 128) + " dataset.sequence_length=256"
 CHATS = hub(SMOLLM, "chat", "chats.jsonl", 16) + " lora.rank=16"
+UNET = "dataset=image_masks dataset.path={data} model=unet"
+VOLUMES = f"{UNET} dataset.patch_size=64 global_batch_size=2"
 RESNET = hub("timm/resnet18.a1_in1k", "image_folder", "", 32)
+TWIN = "with_keras describe_unet {run}/run/model.keras {run}/unet.npz"
 CHAT_RUN = (start(CHATS), "gacli export {run}/run --format peft -o {run}/adapter")
 
 JOBS = {
@@ -115,6 +118,25 @@ JOBS = {
         train(RESNET),
         "images_in_torch train_resnet {data} {out}",
     ),
+    "train-masks": Job(
+        "`train`: a U-Net on images of 128²",
+        "MONAI",
+        files.masks,
+        (8, 256),
+        train(UNET, "global_batch_size=8"),
+        "images_in_torch train_masks {run}/unet.npz {data} {out}",
+        (start(UNET), TWIN),
+    ),
+    "train-volumes": Job(
+        "`train`: a U-Net on volumes, in patches of 64³",
+        "MONAI",
+        files.volumes,
+        (1, 5),
+        train(VOLUMES),
+        "images_in_torch train_volumes {run}/unet.npz {data} {out}",
+        (start(VOLUMES), TWIN),
+        shares="volumes",
+    ),
     "train-classifier": Job(
         "`train`: a DistilBERT classifier",
         "a PyTorch loop",
@@ -127,7 +149,7 @@ JOBS = {
         "`train`: a DistilBERT tagger",
         "a PyTorch loop",
         files.texts,
-        (32, 192),
+        (32, 96),
         train(TAGGER),
         f"text_in_torch train_tagger {DISTILBERT} {{data}}/tagged.jsonl {{out}}",
     ),
@@ -143,7 +165,7 @@ JOBS = {
         "`train`: DistilGPT2 on a packed corpus",
         "a PyTorch loop",
         files.texts,
-        (16, 96),
+        (16, 64),
         train(
             hub(DISTILGPT2, "text", "corpus.txt", 8),
             "task=language_model dataset.pack=true dataset.sequence_length=256",
@@ -178,7 +200,7 @@ JOBS = {
         "`evaluate`: a DistilBERT classifier",
         "a PyTorch loop",
         files.texts,
-        (32, 600),
+        (32, 400),
         "gacli evaluate {run}/run dataset.validation_path={data}/labelled.jsonl",
         f"text_in_torch evaluate_classifier {DISTILBERT} {{data}}/labelled.jsonl",
         (start(CLASSIFIER),),
@@ -204,6 +226,16 @@ JOBS = {
         "images_in_torch predict_images {data} {out}",
         (start(RESNET),),
     ),
+    "predict-volumes": Job(
+        "`predict`: masks of volumes",
+        "MONAI",
+        files.volumes,
+        (1, 3),
+        "gacli predict {run}/run {data}/images -o {out}",
+        "images_in_torch predict_volumes {run}/unet.npz {data}/images {out}",
+        (start(VOLUMES), TWIN),
+        shares="volumes",
+    ),
     "predict-vectors": Job(
         "`predict`: vectors of texts, MiniLM",
         "sentence-transformers",
@@ -217,7 +249,7 @@ JOBS = {
         "`predict`: entities, DistilBERT",
         "a `transformers` pipeline",
         files.texts,
-        (32, 600),
+        (32, 400),
         "gacli predict {run}/run {data}/corpus.txt -o {out}.jsonl",
         f"text_in_torch predict_entities {DISTILBERT} {{data}}/corpus.txt {{out}}",
         (start(TAGGER),),

@@ -13,6 +13,7 @@ import tensorflow as tf
 from gacli.accumulation.forward import Forward
 from gacli.accumulation.micro_batches import MicroBatch
 from gacli.accumulation.objective import summary_of
+from gacli.accumulation.trimming import Trim
 from gacli.compat.graphs import READS_SHAPE
 from gacli.compat.layers import all_layers
 from gacli.compat.variables import as_single_device, is_watched
@@ -59,7 +60,8 @@ def activation_bytes(
     @tf.function(autograph=False)
     def trace(data: tuple, positions: tf.Tensor) -> None:
         x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
-        batch = MicroBatch(x, y, weight, tf.zeros((), tf.int64), positions)
+        trim = Trim(tf.constant(lengths[0]), lengths[0], longest=lengths[1]) if lengths else None
+        batch = MicroBatch(x, y, weight, tf.zeros((), tf.int64), positions, trim=trim)
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch([one.value for one in forward.weights])
             summary = summary_of(forward(batch, training=True).terms, batch)

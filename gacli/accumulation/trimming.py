@@ -14,6 +14,8 @@ class Trim(NamedTuple):
     texts: int = 1
     columns: tf.Tensor | None = None
     """Set when each row is one of an example's `texts`, and says which."""
+    longest: int | None = None
+    """No micro-batch is expected to be longer."""
 
     def for_all_rows(self) -> "Trim":
         """For a draw that has no batch axis."""
@@ -44,6 +46,8 @@ class Trimming:
     """Otherwise each micro-batch holds the examples that it would hold untrimmed."""
     texts: int = 1
     """Above 1, each of an example's texts is a row of its own, and is sorted by its own length."""
+    longest: int | None = None
+    """The tokens of the data's longest text."""
 
     def take(self, data: tuple, rows: tf.Tensor, length: tf.Tensor) -> tuple[tuple, Trim]:
         """These rows of `(x, y)` or `(x, y, sample_weight)`, with `length` tokens each."""
@@ -52,7 +56,7 @@ class Trimming:
             return part[..., :length] if part.shape.rank > 1 else part
 
         columns = rows % self.texts if self.texts > 1 else None
-        trim = Trim(length, self.full_length, self.texts, columns)
+        trim = Trim(length, self.full_length, self.texts, columns, self.longest)
         x, y, *weight = tf.nest.map_structure(
             lambda part: rows_at(part, rows // self.texts, trim), data
         )

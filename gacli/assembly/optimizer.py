@@ -79,7 +79,7 @@ def build_optimizer(
     _refuse_own_accumulation(optimizer, target)
     for leaf in leaf_optimizers(optimizer):
         if config.fast_layers:
-            share_traces(leaf)
+            share_traces(leaf, may_compile=config.jit is not False)
         if rates:
             set_rates(leaf, rates)
     if not config.schedule.sets_rate:

@@ -42,7 +42,7 @@ def in_blocks(
     """Within it, the model's self-attention takes blocks of `size` tokens at a time.
 
     Texts that are known to fit in one block keep the stock form, which is faster for them.
-    `longest` bounds a length that a traced graph leaves open.
+    `longest` is the most tokens that they will have, whatever a traced graph's shapes say.
     """
     in_use = _InBlocks(size or block_size(), longest, draws)
     with ExitStack() as stack:
@@ -115,7 +115,7 @@ class _InBlocks:
         self, owner: keras.Layer, heads: Any, by_token: tf.Tensor, training: bool | None
     ) -> Callable[..., tf.Tensor] | None:
         """`attend_in_blocks` with the owner's dropout, or None where the stock form has to run."""
-        longest = by_token.shape[1] or self.longest
+        longest = self.longest or by_token.shape[1]
         if (longest and longest <= self.size) or by_token.dtype == tf.float64:
             return None
         dropout = None

@@ -4,6 +4,7 @@ import importlib
 import io
 import signal
 import sys
+from contextlib import AbstractContextManager, nullcontext
 
 from gacli import __version__
 from gacli.cli.arguments import COMMANDS
@@ -22,12 +23,18 @@ Start with:      gacli train strategy=mirrored accum_steps=8
 More help:       gacli COMMAND --help, gacli --version
 Tab completion:  eval "$(gacli -sc install=bash)"    (or zsh, or fish)"""
 
+WITH_TENSORFLOW = ("train", "resume", "evaluate", "predict", "preview", "export", "verify")
+PRINTING_FLAGS = ("-h", "--help", "-c", "--cfg", "--dry-run", "-sc", "--shell-completion")
+
 
 def main(argv: list[str] | None = None) -> int:
     _prepare_streams()
     try:
         try:
-            return _dispatch(sys.argv[1:] if argv is None else argv)
+            if argv is not None:
+                return _dispatch(argv)
+            with _head_start(sys.argv[1:]):
+                return _dispatch(sys.argv[1:])
         finally:
             sys.stdout.flush()  # At exit, a failure could no longer be explained.
     except GacliError as error:
@@ -41,6 +48,16 @@ def main(argv: list[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `gacli ls | head`
         return 128 + signal.SIGPIPE
+
+
+def _head_start(arguments: list[str]) -> AbstractContextManager[None]:
+    """Import TensorFlow on another core while the config is composed, if the command needs it."""
+    only_prints = any(word.partition("=")[0] in PRINTING_FLAGS for word in arguments)
+    if not arguments[1:] or arguments[0] not in WITH_TENSORFLOW or only_prints:
+        return nullcontext()
+    from gacli.launch.process.server import started_early
+
+    return started_early()
 
 
 def _prepare_streams() -> None:

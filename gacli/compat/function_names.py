@@ -14,14 +14,17 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 
+from gacli.compat import onednn
+
 _COUNTER = re.compile(r"_?\d{3,}")
 _REFERENCE = re.compile(r"(\^|loc:@|)([^:]*)(.*)")
 
 
-def portable(concrete: Any) -> AtomicFunction:
+def portable(concrete: Any, with_onednn: bool = False) -> AtomicFunction:
     """A copy that is named by its content, and runs on the device on which it is called.
 
     It has no gradient. Its arguments are the original's, and then its captured inputs.
+    `with_onednn` lets a CPU take its products to that library, and rules out XLA.
     """
     original, device = concrete._inference_function, tf.zeros(()).device
     inner = {one.name.decode(): one for one in original.children}
@@ -35,6 +38,8 @@ def portable(concrete: Any) -> AtomicFunction:
             children += [copies[called.name], *copies[called.name].children]
             called.name = copies[called.name].name
         _normalize(definition, device)
+        if with_onednn and onednn.takes_products():
+            onednn.move_products(definition)
         digest = hashlib.sha256(definition.SerializeToString(deterministic=True)).hexdigest()
         definition.signature.name = name = f"program_{digest[:32]}"
         # This comes first, since the name's last other holder would remove the definition with it.

@@ -1,11 +1,13 @@
 """Traces an optimizer's arithmetic once for each shape of weight, and not once for each weight.
 
-LoRA makes hundreds of small weights, whose updates would be most of a step's graph.
+LoRA makes hundreds of small weights, whose updates would be most of a step's graph. A large
+weight's update on a CPU is compiled, which makes one pass over memory of Adam's ten.
 """
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,14 +23,16 @@ from gacli.compat.variables import inside_xla, swapped
 _ALIKE_FOR_ALL_WEIGHTS = Adam, AdamW, Lion, RMSprop, SGD
 # With fewer weights of a shape, a function and its calls cost more than they save.
 _FEWEST_WEIGHTS = 16
+_FEWEST_COMPILED_VALUES = 2**19
 
 
-def share_traces(optimizer: keras.Optimizer) -> None:
+def share_traces(optimizer: keras.Optimizer, may_compile: bool = False) -> None:
     """Call it on a built optimizer, before anything else wraps its methods."""
     if type(optimizer) not in _ALIKE_FOR_ALL_WEIGHTS:
         return
     counts = Counter(tuple(weight.shape) for weight in optimizer._trainable_variables)
-    if max(counts.values(), default=0) < _FEWEST_WEIGHTS:
+    large = {shape for shape in counts if may_compile and prod(shape) >= _FEWEST_COMPILED_VALUES}
+    if not large and max(counts.values(), default=0) < _FEWEST_WEIGHTS:
         return
     update, decay = optimizer.update_step, optimizer._apply_weight_decay
     functions: WeakKeyDictionary[tf.Graph, dict[Hashable, Any]] = WeakKeyDictionary()
@@ -36,7 +40,8 @@ def share_traces(optimizer: keras.Optimizer) -> None:
     def run(function: Callable, kind: Hashable, weight: Any, *arguments: Any) -> None:
         # XLA would inline every call, and a weight on a TPU has no single handle.
         is_plain = not isinstance(weight, keras.Variable | tf.distribute.DistributedValues)
-        compiles = compiles_parts()
+        is_large = is_plain and tuple(weight.shape) in large and "CPU" in weight.device
+        compiles = compiles_parts() or is_large
         is_common = is_plain and (compiles or counts[tuple(weight.shape)] >= _FEWEST_WEIGHTS)
         is_dense = not any(isinstance(one, tf.IndexedSlices) for one in arguments)
         if tf.executing_eagerly() or inside_xla() or not (is_common and is_dense):

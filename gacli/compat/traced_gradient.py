@@ -90,7 +90,7 @@ def _function_between(starts: list[tf.Tensor], ends: list[tf.Tensor], compiles: 
 
     specs = (tf.TensorSpec(one.shape, one.dtype) for one in starts)
     function = tf.function(copied, **function_options(compiles))
-    return portable(function.get_concrete_function(*specs)).call_flat
+    return portable(function.get_concrete_function(*specs), with_onednn=not compiles).call_flat
 
 
 def _saved_tensors(

@@ -64,7 +64,10 @@ def run_on(
     padding = trimming = None
     if is_text and trims and config.trim_padding is not False:
         inputs, padding = _tokenized(inputs, info.pad_id or 0, info.input_shape[-1])
-        trimming = Trimming(full_length=padding.length, in_targets=False, sorts=True)
+        longest = int(padding.lengths.max())
+        trimming = Trimming(
+            full_length=padding.length, in_targets=False, sorts=True, longest=longest
+        )
 
     def rows(batch: MicroBatch) -> Any:
         outputs = forward(batch)

@@ -15,7 +15,7 @@ from gacli.cluster.worker_request import WorkerRequest
 from gacli.errors import GacliError, UserError
 from gacli.launch.display import describe
 from gacli.launch.process.child import WorkerExit
-from gacli.launch.process.parent import warm_up
+from gacli.launch.process.server import warm_up
 from gacli.launch.process.ssh import encode_exit
 from gacli.launch.signals import Stop, stop_on_signals
 from gacli.launch.supervisor import Supervisor

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Literal
 
 import tensorflow as tf
@@ -26,6 +26,7 @@ from gacli.strategies.context import DistributedContext
 
 # The rest is for the estimate's error, kernels' workspace and fragmentation.
 PLANNED_SHARE = 0.85
+AMPLE_SHARE = 0.25
 # On a CPU, a micro-batch of texts is no faster for being larger than both of these.
 ENOUGH_TOKENS, ENOUGH_BYTES = 512, 2**26
 # A chunk's logits, their softmax and their gradient, in float32.
@@ -40,6 +41,8 @@ class AutoChoice:
     next_plan: AutoPlan | None
     """What to try if memory runs out."""
     notice: str
+    may_not_fit: bool
+    """False if the estimate leaves so much room that no rehearsal is needed."""
 
 
 @dataclass(frozen=True)
@@ -69,12 +72,13 @@ class MemoryPlanner:
         )
         # Only a worker that ran out of memory, or the chief on a resume, has been given a plan.
         if plans := list(filter(None, dist.all_gather(given))):
-            plan, forecast = leanest(plans), ""
+            plan, forecast, is_tight = leanest(plans), "", True
         else:
             estimate, memory = self.estimate(), self.available()
             own = planner.first(estimate, int(PLANNED_SHARE * memory), self._enough(estimate))
             plan = leanest(dist.all_gather(own))
             needed = estimate.total(planner.size(plan), *plan.savings)
+            is_tight = any(dist.all_gather(needed > AMPLE_SHARE * memory))
             forecast = (
                 f" A step should take about {readable_size(needed)} of {readable_size(memory)}."
             )
@@ -83,13 +87,13 @@ class MemoryPlanner:
             helps.append(f"logits in chunks of {chunk[0]:,}")
         notice = f"accum_steps=auto chose {plan.describe()}"
         notice += f", with {' and '.join(helps)}" if helps else ""
-        return AutoChoice(plan, planner.after(plan), f"{notice}.{forecast}")
+        return AutoChoice(plan, planner.after(plan), f"{notice}.{forecast}", is_tight)
 
-    @cached_property
+    @property
     def _length(self) -> int:
         """The length of the longest text, as it will run."""
-        paddings = [split.padding for split in self.data.splits if split.padding]
-        return max(int(one.lengths.max()) if self.trimming else one.length for one in paddings)
+        assert self.data.train.padding
+        return (self.trimming and self.trimming.longest) or self.data.train.padding.length
 
     @property
     def _longest(self) -> int:

@@ -55,7 +55,10 @@ def choose_trimming(
     in_targets = padding.in_targets
     sorts = not (mixes_examples or forward.ghost_layers or config.examples_per_group > 1)
     sorts &= not config.noise_scale  # That estimate needs micro-batches that are random samples.
-    trimming = Trimming(full_length=padding.length, in_targets=in_targets, sorts=sorts)
+    longest = max(int(split.padding.lengths.max()) for split in data.splits if split.padding)
+    trimming = Trimming(
+        full_length=padding.length, in_targets=in_targets, sorts=sorts, longest=longest
+    )
     structures = filter(None, map(declared_structure, all_layers(forward.model)))
     is_known = ignores_padding or any(structure.ignores_padding for structure in structures)
     reason = None

@@ -15,7 +15,7 @@ from gacli.config.hydra.overrides import from_shell, with_absolute_path
 from gacli.config.hydra.plugins import make_sweeper
 from gacli.config.hydra.sources import BUILT_IN, read_mapping
 from gacli.errors import UserError
-from gacli.launch.process.parent import warm_up
+from gacli.launch.process.server import warm_up
 from gacli.launch.signals import stop_on_signals
 from gacli.messages import counted
 from gacli.runs.config_file import read_config

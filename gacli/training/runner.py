@@ -85,7 +85,7 @@ class StepRunner:
     def _rehearse(self) -> None:
         """Run the costliest micro-batch and undo it, so that a lack of memory shows early."""
         layout = self.layout
-        if layout.auto and layout.cutter:
+        if layout.auto and layout.auto.may_not_fit and layout.cutter:
             restore = self._snapshot(self.step.trace.pass_state)
             pipeline = _rehearsal(self._train, layout.order, self._dist, layout.cutter)
             self._block = next(pipeline.blocks(REHEARSAL_STEP))

@@ -6,7 +6,11 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from gacli.accumulation.patches.fast_layers import FlatProducts, ThinConvolutions
+from gacli.accumulation.patches import PassState
+from gacli.accumulation.patches.fast_layers import fast_layers
+from gacli.compat.onednn import has_onednn
+from gacli.compat.runtime import uses_onednn
+from gacli.models.pretrained.attention import attend
 
 SLOW = {"BatchMatMulV2", "BatchMatMulV3", "Einsum", "Conv2D", "MaxPool"}
 TEXT, IMAGE = (None, 4), (7, 8, 2)
@@ -49,7 +53,18 @@ def test_attention_needs_no_einsum(returns_scores):
     assert "Einsum" not in compare_with_stock(model)
 
 
-def compare_with_stock(model):
+@pytest.mark.parametrize("training", [True, False])
+def test_a_published_block_keeps_its_results_with_and_without_training(training):
+    """A user's layer may take a gradient in a validation pass too."""
+    x = keras.Input((None, 6, 4))
+    mixed = attend(x, x[:, :, :2] * 2, x[:, :, 4:], "attention", scale=0.5, causal=True)
+    operations = compare_with_stock(keras.Model(x, layers.Dense(3, "gelu")(mixed)), training)
+    assert "Einsum" not in operations
+    is_private = has_onednn() and not (training or uses_onednn())
+    assert ({"_MklMatMul", "_MklBatchMatMulV2"} <= operations) == is_private
+
+
+def compare_with_stock(model, training=True):
     """Returns the types of the faster form's operations."""
     shape = model.input_shape[1:]
     random = np.random.default_rng(0)
@@ -64,7 +79,8 @@ def compare_with_stock(model):
         return [y, *tape.gradient(y, [x, *model.weights], tf.constant(upstream))]
 
     spec = tf.TensorSpec((None, *shape))
-    with FlatProducts().applied(None), ThinConvolutions(model).applied(None):
+    patches = fast_layers(model, "cpu", jit=True)
+    with PassState(batch=None, training=training, patches=patches).patched():
         traced = tf.function(results, autograph=False).get_concrete_function(spec)
     assert traced.structured_outputs[0].shape == model.output_shape
     for found, expected in zip(traced(x), results(x), strict=True):

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from gacli.accumulation.patches import PassState
+from gacli.accumulation.patches.fast_layers import FlatProducts
 from gacli.config.schema.lora import LoraConfig
 from gacli.models.lora import add_adapters
 from gacli.structure import Structure, declare
@@ -98,6 +100,20 @@ def test_each_kind_of_head_gets_the_plain_gradient(head):
     assert (loss.chunk_shape is None) == (head == "mixes tokens")
 
 
+@pytest.mark.parametrize("head", ["tied and capped", "adapter"])
+def test_a_validation_pass_in_fast_layers_takes_its_logits_in_chunks(head):
+    model, loss, (x, y, _) = language_model(head), chunked_loss(4), batch()
+
+    @tf.function(input_signature=[tf.TensorSpec((None, None), tf.int32)] * 2, autograph=False)
+    def score(x, y):
+        with PassState(batch=None, training=False, patches=[FlatProducts()]).patched():
+            logits = model(x)
+        return loss.by_token(y, logits)
+
+    assert_close([score(x, y)], [loss.call(y, model(x))])
+    assert loss.chunk_shape == (4, VOCABULARY)
+
+
 @pytest.mark.parametrize(
     ("by_token", "is_frozen", "jit", "products"),
     [
@@ -116,7 +132,7 @@ def test_no_product_is_spent_without_need(by_token, is_frozen, jit, products):
         assert_close(step(*data), plain_tape(model, variables, *data, "bias"))
     assert not any(np.any(one) for one in step(x, np.full_like(y, -1), weights))
     loops = step.get_concrete_function().graph.as_graph_def().library.function
-    assert sum(node.op == "MatMul" for loop in loops for node in loop.node_def) == products
+    assert sum("MatMul" in node.op for loop in loops for node in loop.node_def) == products
 
 
 @pytest.mark.parametrize("kind", ["dense", "tied", "adapter"])

@@ -46,6 +46,13 @@ def resume(saved, path, out, epochs):
     model.save(f"{out}.keras")
 
 
+def describe_unet(saved, out):
+    """Not timed: it gives MONAI the weights of gacli's U-Net."""
+    from benchmarks.unet_twin import describe
+
+    describe(keras.saving.load_model(saved), out)
+
+
 def read_table(path):
     import pandas as pd
 

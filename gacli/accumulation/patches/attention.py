@@ -22,7 +22,8 @@ class BlockedAttention:
     """The most tokens in a block. By default it suits the device."""
 
     def applied(self, state: PassState) -> AbstractContextManager[None]:
-        longest = state.batch.trim.full_length if state.batch.trim else None
+        trim = state.batch.trim
+        longest = (trim.longest or trim.full_length) if trim else None
         return in_blocks(self.model, self.size, longest=longest, draws=self._draws)
 
     def _draws(self, layer: keras.layers.Dropout, shape: list[Any]) -> Dropout | None:

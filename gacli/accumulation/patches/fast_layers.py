@@ -15,6 +15,7 @@ from keras.layers import Conv2D, MaxPooling2D
 
 from gacli.accumulation.layers.convolutions import FastConvolutions
 from gacli.accumulation.patches import PassState, Patch
+from gacli.compat import onednn
 from gacli.compat.layers import all_layers
 from gacli.compat.variables import swapped
 
@@ -39,10 +40,13 @@ class FlatProducts:
 
     @contextmanager
     def applied(self, state: PassState) -> Iterator[None]:
-        # `Dense` and `EinsumDense`, and so attention and adapters, all end in these two functions.
+        # `Dense` and `EinsumDense`, and so attention and adapters, all end in these functions.
+        matmul = tf.matmul if state.training else partial(_for_inference, tf.matmul)
         with (
-            swapped(tf, "matmul", partial(_matmul, tf.matmul)),
+            swapped(tf, "matmul", partial(_matmul, matmul)),
+            swapped(tf, "tensordot", partial(_tensordot, tf.tensordot)),
             swapped(tf, "einsum", partial(_einsum, tf.einsum)),
+            swapped(tf.nn, "gelu", partial(_gelu, tf.nn.gelu)),
         ):
             yield
 
@@ -77,6 +81,23 @@ def _matmul(stock: Callable, a: Any, b: Any, *flags: Any, **options: Any) -> tf.
     return tf.reshape(rows, (*leading, rows.shape[1]))
 
 
+def _tensordot(stock: Callable, a: Any, b: Any, axes: Any, **options: Any) -> tf.Tensor:
+    """Where a length is open, the stock form takes a dozen operations to work out its shapes."""
+    is_product = isinstance(axes, list) and axes == [[-1], [0]] and _is_dense(a, b)
+    if is_product and a.shape.rank > 2 and b.shape.rank == 2:
+        return tf.matmul(a, b)
+    return stock(a, b, axes, **options)
+
+
+def _for_inference(stock: Callable, a: Any, b: Any, *flags: Any, **options: Any) -> tf.Tensor:
+    """A training pass keeps the stock operation, which the planner and the stages know."""
+    given = {name: value for name, value in options.items() if value is not None}
+    is_plain = _is_dense(a, b) or (isinstance(a, tf.Tensor) and isinstance(b, tf.Tensor))
+    if flags or given.keys() - {"transpose_a", "transpose_b"} or not is_plain:
+        return stock(a, b, *flags, **options)
+    return onednn.product(a, tf.convert_to_tensor(b), **given)
+
+
 def _einsum(stock: Callable, equation: str, *operands: Any, **options: Any) -> tf.Tensor:
     """Rewrites an equation such as `abc,cde->abde`: a's last axes against b's first."""
     attention = _ATTENTION.get(_in_first_letters(equation))
@@ -94,6 +115,13 @@ def _einsum(stock: Callable, equation: str, *operands: Any, **options: Any) -> t
     return tf.reshape(rows, (*_sizes(a)[:-summed], *b.shape[summed:]))
 
 
+def _gelu(stock: Callable, x: tf.Tensor, approximate: bool = False, **options: Any) -> tf.Tensor:
+    """The stock form negates its inputs in a pass of its own, which is the slowest of five."""
+    if approximate:
+        return stock(x, approximate, **options)
+    return x * (0.5 * tf.math.erfc(x * -math.sqrt(0.5)))
+
+
 def _attention_scores(queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
     return tf.matmul(_swap_heads(queries), _swap_heads(keys), transpose_b=True)
 
@@ -102,14 +130,30 @@ def _attended_values(weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     return _swap_heads(tf.matmul(weights, _swap_heads(values)))
 
 
+def _grouped_scores(queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+    """Each key head has a group of query heads, which become further rows of its product."""
+    rows, tokens, heads, group, size = _sizes(queries)
+    by_head = tf.reshape(_swap_heads(queries), (rows, heads, tokens * group, size))
+    scores = tf.matmul(by_head, _swap_heads(keys), transpose_b=True)
+    return tf.reshape(scores, (rows, heads, tokens, group, _sizes(keys)[1]))
+
+
+def _grouped_values(weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    rows, heads, tokens, group, keys = _sizes(weights)
+    mixed = tf.matmul(tf.reshape(weights, (rows, heads, tokens * group, keys)), _swap_heads(values))
+    return _swap_heads(tf.reshape(mixed, (rows, heads, tokens, group, values.shape[-1])))
+
+
 def _swap_heads(tensor: tf.Tensor) -> tf.Tensor:
-    return tf.transpose(tensor, (0, 2, 1, 3))
+    return tf.transpose(tensor, (0, 2, 1, *range(3, tensor.shape.rank)))
 
 
 _ATTENTION: dict[str, Callable] = {
     "abcd,aecd->acbe": _attention_scores,
     "abcd,aecd->aceb": lambda keys, queries: _attention_scores(queries, keys),
     "abcd,adbe->acbe": _attended_values,
+    "abcde,afce->acbdf": _grouped_scores,
+    "abcde,aebf->acbdf": _grouped_values,
 }
 
 

@@ -124,5 +124,5 @@ def _circumstances(state: PassState) -> Hashable:
     """What may differ between two passes of a step, and changes a block's trace."""
     patches = tuple(type(one) for one in state.patches if not isinstance(one, Recompute))
     trim = state.batch.trim
-    lengths = trim and (trim.full_length, trim.texts)
+    lengths = trim and (trim.full_length, trim.longest, trim.texts)
     return patches, lengths, state.training, inside_xla(), compiles_parts()

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import multiprocessing.connection
-import multiprocessing.forkserver
 import os
 import pickle
 import queue
@@ -22,6 +21,7 @@ from gacli.launch.display import describe
 from gacli.launch.process import child
 from gacli.launch.process.child import Crashed, Killed, SetSegfaultError, WorkerExit
 from gacli.launch.process.pipes import LogCopier
+from gacli.launch.process.server import warm_up
 from gacli.launch.signals import Stop
 
 # How long a process may take to answer `EXIT`, or to end after a second Ctrl-C.
@@ -33,12 +33,6 @@ _polling = threading.Lock()
 
 Inbox = queue.SimpleQueue[tuple[Any, Any]]
 """Pairs of a process and a message from it. A process's last message is `WorkerExit`."""
-
-
-def warm_up() -> None:
-    """Start importing TensorFlow in the background."""
-    _context.set_forkserver_preload(["gacli.launch.process.preload"])
-    multiprocessing.forkserver.ensure_running()
 
 
 @contextmanager

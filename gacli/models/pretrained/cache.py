@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from gacli.compat.function_names import portable
 from gacli.models.pretrained.decoder import Block, Decoder
 from gacli.models.pretrained.family import Symbol
 from gacli.models.pretrained.layers import Layers
@@ -103,7 +104,7 @@ class CachedDecoder:
             rows, columns = np.nonzero(chunk.positions == lengths[chunk.rows, None] - 1)
             ends |= {chunk.rows[i]: state[i, j] for i, j in zip(rows, columns, strict=True)}
         row_of = {key: row for row, key in enumerate(self._lengths)}
-        last_states = np.array([[ends[row_of[key]]] for key in texts], np.float32)
+        last_states = tf.constant(np.array([[ends[row_of[key]]] for key in texts], np.float32))
         return self._logits(last_states).numpy()[:, 0]
 
     def _grew(self, key: Hashable, text: Sequence[int]) -> bool:
@@ -270,6 +271,12 @@ def _chunks(texts: list[Sequence[int]], rows: np.ndarray, start: int) -> Iterato
 
 
 def _traced(function: Callable, arguments: list[Any]) -> Callable:
-    return tf.function(lambda *given: function(*given), autograph=False).get_concrete_function(
-        *arguments
-    )
+    traced = tf.function(lambda *given: function(*given), autograph=False)
+    concrete = traced.get_concrete_function(*arguments)
+    program = portable(concrete, with_onednn=True)
+
+    def call(*given: Any) -> tf.Tensor:
+        flat = (getattr(one, "handle", one) for one in tf.nest.flatten(given))
+        return program.call_flat(*flat, *concrete.captured_inputs)[0]
+
+    return call

@@ -56,6 +56,8 @@ class Texts(NamedTuple):
     not_pad: Symbol
     """1 for each token but the padding token."""
     is_real: Symbol
+    is_pooled: bool
+    """Whether only `Encoder.pool` reads the last states."""
 
 
 ConfigT = TypeVar("ConfigT", bound=EncoderConfig)
@@ -180,7 +182,7 @@ class Encoder(NativeFamily[ConfigT]):
         pipeline = sentence.Pipeline.of(self.preset)
         return self.export_embedder(model, problem, pipeline, constants=inert)
 
-    def _encode(self, inputs: Symbol) -> tuple[Symbol, Symbol, Structure]:
+    def _encode(self, inputs: Symbol, is_pooled: bool = False) -> tuple[Symbol, Symbol, Structure]:
         """The last hidden states, which tokens are real, and the blocks."""
         tokens, segments = (inputs[:, 0], inputs[:, 1]) if inputs.ndim == 3 else (inputs, None)
         not_pad = ops.cast(ops.not_equal(tokens, self.tokenizer.pad_id), "int32")
@@ -188,7 +190,7 @@ class Encoder(NativeFamily[ConfigT]):
         # A text may spell out the padding token, so only what follows its last token is padding.
         is_real = ops.less(seen - not_pad, ops.sum(not_pad, axis=1, keepdims=True))
         indices = ops.cumsum(ops.ones_like(tokens), axis=1) - 1
-        states, blocks = self.body(Texts(tokens, segments, indices, not_pad, is_real))
+        states, blocks = self.body(Texts(tokens, segments, indices, not_pad, is_real, is_pooled))
         return states, is_real, Structure(blocks=blocks, ignores_padding=True)
 
     def _embedder(self, problem: Problem) -> keras.Model:
@@ -200,7 +202,7 @@ class Encoder(NativeFamily[ConfigT]):
     def _classifier(self, problem: Problem) -> keras.Model:
         if not (per_token := heads.labels_tokens(problem)):
             heads.check_one_label(problem)
-        x, is_real, structure = self._encode(inner := _inputs(problem))
+        x, is_real, structure = self._encode(inner := _inputs(problem), not per_token)
         # The body is a model of its own, so that one pattern of `model.freeze` freezes it.
         backbone = keras.Model(inner, x if per_token else self.pool(x, is_real), name=BACKBONE)
         x = declare(backbone, structure)(inputs := _inputs(problem))

@@ -13,8 +13,9 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
+from gacli.compat import onednn
 from gacli.compat.layers import all_layers, replace_method
-from gacli.compat.variables import inside_xla, is_watched
+from gacli.compat.variables import is_watched
 from gacli.stored.head import HeadPart, stored_product
 from gacli.structure import declared_structure
 
@@ -30,7 +31,10 @@ _ELEMENTWISE = {
     "Identity": tf.identity,
 }
 # The attributes that say whether each operand is transposed.
-_PRODUCTS = {"MatMul": ("transpose_a", "transpose_b"), "BatchMatMulV2": ("adj_x", "adj_y")}
+_PRODUCTS = {
+    **dict.fromkeys(("MatMul", onednn.MATMUL), ("transpose_a", "transpose_b")),
+    "BatchMatMulV2": ("adj_x", "adj_y"),
+}
 
 
 class _NotLinear(Exception):
@@ -66,7 +70,8 @@ class Projection:
 
     def _formula(self, tensor: tf.Tensor) -> Formula:
         """The hidden states that this adds to `inputs` get the leading axes of `tensor`."""
-        operation, operands, first = tensor.op, tensor.op.inputs, len(self.inputs)
+        operation = onednn.product_behind(tensor)
+        operands, first = operation.inputs, len(self.inputs)
         if product := stored_product(tensor):
             self.stored[first + 1] = product.parts
             states = product.states
@@ -177,14 +182,9 @@ class DeclaredHead:
 
 
 def _matmul(rows: tf.Tensor, kernel: tf.Tensor, flips_kernel: bool) -> tf.Tensor:
-    """TensorFlow's CPU kernel takes four times as long if a large right operand is transposed."""
-    if inside_xla() or not runs_on_cpu():
+    """TensorFlow's own CPU kernel takes twice as long as oneDNN's for so large a factor."""
+    if not onednn.takes_products():
         return tf.matmul(rows, kernel, transpose_b=flips_kernel)
-
-    def product(left: tf.Tensor, flips: bool) -> tf.Tensor:
-        if flips:
-            return tf.transpose(tf.matmul(kernel, left, transpose_b=True))
-        return tf.matmul(left, kernel)
 
     is_frozen = not is_watched(kernel)
 
@@ -192,10 +192,10 @@ def _matmul(rows: tf.Tensor, kernel: tf.Tensor, flips_kernel: bool) -> tf.Tensor
     def forward(rows: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, Callable]:
         def backward(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
             factors = (upstream, rows) if flips_kernel else (rows, upstream)
-            of_kernel = None if is_frozen else tf.matmul(*factors, transpose_a=True)
-            return product(upstream, not flips_kernel), of_kernel
+            of_kernel = None if is_frozen else onednn.product(*factors, transpose_a=True)
+            return onednn.product(upstream, kernel, transpose_b=not flips_kernel), of_kernel
 
-        return product(rows, flips_kernel), backward
+        return onednn.product(rows, kernel, transpose_b=flips_kernel), backward
 
     return forward(rows, kernel)
 

@@ -68,7 +68,9 @@ class Bert(Encoder[ConfigT]):
         x = dropout(x, self.config.hidden_dropout_prob, "embedding_dropout")
         bias, blocks = self.distance_bias(texts), []
         for index in range(self.config.num_hidden_layers):
-            blocks.append(GraphBlock(x, x := self.block(x, texts.is_real, bias, f"layer{index}")))
+            first_only = texts.is_pooled and index == self.config.num_hidden_layers - 1
+            start, x = x, self.block(x, texts.is_real, bias, f"layer{index}", first_only)
+            blocks.append(GraphBlock(start, x))
         return x, blocks
 
     def embed(self, texts: Texts) -> Symbol:
@@ -89,7 +91,10 @@ class Bert(Encoder[ConfigT]):
         """What every block adds to its attention scores, in the form that `attend` takes."""
         return None
 
-    def block(self, x: Symbol, is_real: Symbol, bias: Symbol | None, name: str) -> Symbol:
+    def block(
+        self, x: Symbol, is_real: Symbol, bias: Symbol | None, name: str, first_only: bool
+    ) -> Symbol:
+        """With `first_only`, no other token than the first goes on after the attention."""
         config = self.config
         width, per_head = config.hidden_size, (config.num_attention_heads, config.head_size)
 
@@ -113,6 +118,8 @@ class Bert(Encoder[ConfigT]):
             distance_bias=bias,
             dropout=config.attention_probs_dropout_prob,
         )
+        if first_only:
+            x, mixed = (ops.expand_dims(one[:, 0], 1) for one in (x, mixed))
         attended = linear(mixed, "bthd,hdw->btw", (width,), "attention_output")
         attended = dropout(attended, self.attention_output_dropout, f"{name}_dropout1")
         x = self.norm(x + attended, f"{name}_attention_norm")
