@@ -47,7 +47,7 @@ def run(arguments: list[str]) -> int:
     config = changed.model_copy(update={"task": read_config(folder.config).task})
     config.dataset.check_files()
     evaluation = call_in_child(
-        "gacli.inference.evaluate:evaluate", config, model_path, options.test
+        "gacli.inference.evaluate:evaluate", config, model_path, options.test, reports=True
     )
     if evaluation.mistakes and not (options.overrides or options.test):
         with suppress(OSError):  # A folder that is only readable can still be evaluated.

@@ -29,6 +29,7 @@ from gacli.inference.own_data import load_checked
 from gacli.layout.inference import make_scorer
 from gacli.layout.streaming import hold_or_stream
 from gacli.runs.evaluation import ClassFigures, Evaluation
+from gacli.runs.events import Channel, Notice
 from gacli.runs.folder import RunFolder
 from gacli.scoring.baseline import score_baseline
 from gacli.scoring.evaluator import Evaluator
@@ -39,7 +40,7 @@ from gacli.tasks.base import Output, Report, TrainedModel
 from gacli.tasks.objective import OfOutput
 
 
-def evaluate(config: Config, model_path: Path, on_test: bool = False) -> Evaluation:
+def evaluate(channel: Channel, config: Config, model_path: Path, on_test: bool) -> Evaluation:
     trained, folder = open_trained(config, model_path), RunFolder(model_path.parent)
     data = load_checked(
         lambda: load_data(config, trained.family, saved=trained.info),
@@ -53,11 +54,17 @@ def evaluate(config: Config, model_path: Path, on_test: bool = False) -> Evaluat
     task = make_task(config.task)
     assembly = with_objective(config, task, trained.problem, trained.model, trained.outputs, data)
     load_loss_weights(loss_variables(assembly.loss, assembly.model), model_path)
-    return _score(config, replace(assembly, family=trained.family), trained, model_path, on_test)
+    assembly = replace(assembly, family=trained.family)
+    return _score(channel, config, assembly, trained, model_path, on_test)
 
 
 def _score(
-    config: Config, assembly: Assembly, trained: TrainedModel, model_path: Path, on_test: bool
+    channel: Channel,
+    config: Config,
+    assembly: Assembly,
+    trained: TrainedModel,
+    model_path: Path,
+    on_test: bool,
 ) -> Evaluation:
     """Score as the run's validation does, but on the one device that holds the model."""
     data, outputs = assembly.data, assembly.outputs
@@ -78,7 +85,8 @@ def _score(
     metrics = [*assembly.metrics, *counters]
     result = RunFolder(model_path.parent).read_result()
     scorer = make_scorer(config, assembly, metrics, plan, dist.accelerator, result)
-    with closing(Evaluator(assembly, scorer, plan, dist)) as evaluator:
+    evaluator = Evaluator(assembly, scorer, plan, dist, lambda text: channel.send(Notice(text)))
+    with closing(evaluator):
         load_start = partial(_starting_model, config, trained, RunFolder(model_path.parent))
         evaluator.prepare_task(lambda _: None, load_start, [split])
         scores, kept = evaluator.score_and_keep(split, keeps_outputs)

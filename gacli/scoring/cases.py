@@ -21,9 +21,11 @@ from gacli.config.batch import BatchPlan
 from gacli.data.base import Split
 from gacli.data.cases.patches import Case, CaseSplit
 from gacli.data.cases.slabs import slabs_of
+from gacli.data.codec import Notify
 from gacli.runs.case_scores import CaseScores, write_case_scores
 from gacli.runs.files import replacing, writing
 from gacli.runs.folder import RunFolder
+from gacli.runs.progress import Progress
 from gacli.strategies.context import DistributedContext
 from gacli.tasks.head import find_head
 from gacli.tasks.metrics import metric_results
@@ -63,13 +65,16 @@ class CaseScorer:
         """Return each case's Dice from the split's last scoring, if it has cases."""
         return self._latest[id(split)].by_case if id(split) in self._latest else None
 
-    def score(self, split: CaseSplit, most: int | None = None) -> SplitScores:
+    def score(
+        self, split: CaseSplit, most: int | None = None, announce: Notify = lambda text: None
+    ) -> SplitScores:
         assembly, dist, cases = self._assembly, self._dist, split.cases[:most]
         # Training's running sums stay as they are.
         states = [[tf.zeros(v.shape, v.dtype) for v in one.variables] for one in assembly.metrics]
         scored: list[tuple[int, float, list[float]]] = []
         columns: list[Column] = []
-        for index in range(dist.rank, len(cases), dist.workers):
+        own = range(dist.rank, len(cases), dist.workers)
+        for index in Progress(announce, len(own)).over(own):
             loss, truth, predicted = self._score_case(split, cases[index], states)
             dice = []
             if predicted is not None:
@@ -83,7 +88,9 @@ class CaseScorer:
 
         flat = [np.asarray(one).tolist() for state in states for one in state]
         of_workers, sums = zip(*dist.all_gather([scored, flat]), strict=True)
-        _, losses, rows = zip(*sorted(tuple(one) for own in of_workers for one in own), strict=True)
+        _, losses, rows = zip(
+            *sorted(tuple(one) for part in of_workers for one in part), strict=True
+        )
         names = assembly.problem.names_of(len(rows[0]))
         figures = {"loss": float(np.mean(losses))} | self._metric_results(sums)
         self._latest[id(split)] = scores = SplitScores(

@@ -25,6 +25,7 @@ from gacli.data.codec import Notify
 from gacli.layout.token_plan import make_cutter
 from gacli.pipeline.blocks import Block, InputPipeline
 from gacli.pipeline.example_order import ExampleOrder
+from gacli.runs.progress import Progress
 from gacli.scoring.cases import CaseScorer
 from gacli.stored import raising_read_errors
 from gacli.strategies.context import DistributedContext
@@ -69,18 +70,23 @@ class SplitPass:
         )
         # In stages, the activations of all the examples of a call wait at once.
         self._by_batch = by_batch or bool(trimming) or isinstance(splitter, StagedSplitter)
-        self._pipeline = pipeline
+        self._pipeline, self._size, self._batch_size = pipeline, split.size, plan.global_batch_size
         self.blocks = pipeline.blocks()
         self.graph = tf.function(self._run_block, autograph=False)
 
     def __iter__(self) -> Iterator[Any]:
+        return self.results()
+
+    def results(self, announce: Notify = lambda text: None) -> Iterator[Any]:
         """Yield the first replica's results as arrays, so that they do not pile up on a device."""
         steps, pipeline = iter(range(self.steps)), self._pipeline
+        progress = Progress(announce, self._size)
         for block in itertools.islice(self.blocks, pipeline.blocks_per_epoch):
             in_block = len(list(itertools.islice(steps, pipeline.steps_per_block)))
             for index in map(tf.constant, range(in_block)) if self._by_batch else [None]:
                 with raising_read_errors():
                     results = tf.nest.map_structure(np.asarray, self.graph(block, index))
+                progress.advance(self._batch_size * (1 if self._by_batch else in_block))
                 yield results
 
     def close(self) -> None:
@@ -107,8 +113,15 @@ class Evaluator:
     """
 
     def __init__(
-        self, assembly: Assembly, scorer: Scorer, plan: BatchPlan, dist: DistributedContext
+        self,
+        assembly: Assembly,
+        scorer: Scorer,
+        plan: BatchPlan,
+        dist: DistributedContext,
+        announce: Notify = lambda text: None,
     ) -> None:
+        """`announce` is told how far a long scoring has come."""
+        self._announce = announce
         self.assembly, self.scorer, self.plan, self.dist = assembly, scorer, plan, dist
         self.cases = CaseScorer(assembly, scorer, plan, dist)
         self._passes: list[tuple[Split, bool, SplitPass]] = []
@@ -135,11 +148,11 @@ class Evaluator:
     ) -> tuple[dict[str, float], Sequence[Any]]:
         """The same scores, and the targets and the outputs of every example."""
         if isinstance(split, CaseSplit):
-            return self.cases.score(split).figures, ()
+            return self.cases.score(split, announce=self._announce).figures, ()
         scorer, score_whole_set = self.scorer, self.assembly.score_whole_set
         run = self.scoring_pass(split, keeps_outputs or bool(score_whole_set))
         with fresh_metrics(self.assembly.metrics, self.dist.strategy):
-            sums, kept = zip(*run, strict=True)
+            sums, kept = zip(*run.results(self._announce), strict=True)
             scores = {"loss": scorer.loss(sums, run.steps)} | metric_results(self.assembly.metrics)
             whole = self.assembly.task.whole_set(split, concatenated(kept), self._kept)
         return scores | (score_whole_set(*whole) if score_whole_set else {}), whole

@@ -15,13 +15,14 @@ from gacli.data.targets import NextTokens
 from gacli.models.outputs import OutputSpec
 from gacli.models.spec import Problem
 from gacli.runs.predictions import one_by_one, write_records
+from gacli.runs.progress import Progress
 from gacli.tasks.base import Guess, Objective, Output, Task, TrainedModel
 from gacli.tasks.class_weights import class_counts
 from gacli.tasks.generation import continuations, replies
 from gacli.tasks.head import Head, classifier_head, find_head
 from gacli.tasks.logits import TokenCrossEntropy
 from gacli.tasks.metrics import TargetMean
-from gacli.tasks.predictor import Predictor, Progress
+from gacli.tasks.predictor import Predictor
 
 
 class LanguageModel(Task):

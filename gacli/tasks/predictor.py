@@ -1,10 +1,8 @@
 """Applies a trained model to new files, and writes what its task makes of the outputs."""
 
 import sys
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import timedelta
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,11 +16,11 @@ from gacli.errors import UserError
 from gacli.runs.predictions import (
     Columns,
     PredictRequest,
-    Record,
     creating,
     with_ids,
     write_records,
 )
+from gacli.runs.progress import Progress
 from gacli.tasks.base import Decoded, Task, TrainedModel
 
 Run = Callable[[NewInputs, Callable[[Any], Any]], Iterator[Decoded]]
@@ -96,31 +94,6 @@ class Predictor:
                     np.lib.format.write_array_header_1_0(file, header)
                 rows.tofile(file)
         return len(inputs.names)
-
-
-class Progress:
-    """Says how far long work has come, in lines that suit a log as well as a terminal."""
-
-    SECONDS = 15
-
-    def __init__(self, announce: Notify, total: int | None = None) -> None:
-        self._announce, self._total, self._done = announce, total, 0
-        self._started = self._said = time.monotonic()
-
-    def over(self, records: Iterable[Record]) -> Iterator[Record]:
-        for record in records:
-            yield record
-            self.advance()
-
-    def advance(self, count: int = 1) -> None:
-        self._done += count
-        if (now := time.monotonic()) - self._said < self.SECONDS or self._done == self._total:
-            return
-        self._said = now
-        if self._total is None:
-            return self._announce(f"{self._done:,} done")
-        left = timedelta(seconds=round((now - self._started) * (self._total / self._done - 1)))
-        self._announce(f"{self._done:,} of {self._total:,} done, about {left} left")
 
 
 def _rows(batch: Decoded) -> int:

@@ -110,7 +110,7 @@ def test_a_validation_pass_in_fast_layers_takes_its_logits_in_chunks(head):
             logits = model(x)
         return loss.by_token(y, logits)
 
-    assert_close([score(x, y)], [loss.call(y, model(x))])
+    assert_close([score(x, y)], [loss.call(tf.constant(y), model(x))])
     assert loss.chunk_shape == (4, VOCABULARY)
 
 

@@ -12,7 +12,7 @@ from gacli.data.text import TextCodec
 from gacli.errors import UserError
 from gacli.inference import new_inputs
 from gacli.models.outputs import OutputSpec
-from gacli.tasks import predictor
+from gacli.runs.progress import Progress
 from gacli.tasks.base import TrainedModel
 
 CONFIG = SimpleNamespace(trim_padding="auto", fast_layers=True, seed=0)
@@ -67,8 +67,8 @@ def test_a_readers_error_keeps_its_own_words(monkeypatch):
 
 def test_progress_is_said_only_now_and_then(monkeypatch):
     said, clock = [], iter([0, 10, 20, 30, 40, 60])
-    monkeypatch.setattr(predictor, "time", SimpleNamespace(monotonic=clock.__next__))
-    progress = predictor.Progress(said.append, 5000)
+    monkeypatch.setattr("gacli.runs.progress.time", SimpleNamespace(monotonic=clock.__next__))
+    progress = Progress(said.append, 5000)
     for _ in range(5):
         progress.advance(1000)
     assert said == [

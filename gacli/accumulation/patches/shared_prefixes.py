@@ -93,7 +93,11 @@ class SharedPrefixes:
     def applied(self, state: PassState) -> Iterator[None]:
         given, last = state.block_arguments, self._blocks[-1]
         if not given.get(last):  # A recomputation has those of its pass.
-            distinct, targeted = packings(*self._texts(state.batch.x, state.batch.y), self._jit)
+            tokens, has_target = self._texts(state.batch.x, state.batch.y)
+            # A rehearsal runs copies of one text, and has to take the memory of different ones.
+            rows = tf.cast(tf.range(tf.shape(tokens)[0]), tokens.dtype)
+            tokens = tf.where(state.batch.step < 0, rows[:, None], tokens)
+            distinct, targeted = packings(tokens, has_target, self._jit)
             given |= dict.fromkeys(self._blocks, (distinct,)) | {last: (distinct, targeted)}
 
         def stack(run: Callable, inputs: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -15,8 +15,9 @@ from gacli.data.cases.slabs import Shape, resampled
 from gacli.data.masks.scheme import Scheme
 from gacli.errors import UserError
 from gacli.runs.predictions import creating
+from gacli.runs.progress import Progress
 from gacli.tasks.head import Head, find_head
-from gacli.tasks.predictor import Predictor, Progress
+from gacli.tasks.predictor import Predictor
 from gacli.tasks.segmentation.windows import SlidingWindows, large_zeros, likeliest
 from gacli.tasks.segmentation.writing import mask_paths, own_suffix, write_masks
 
