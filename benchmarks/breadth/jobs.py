@@ -95,7 +95,10 @@ JOBS = {
         "tfds, Keras",
         files.tfds,
         (500, 10_000),
-        train("dataset=tfds dataset.path={data}/photographs/1.0.0 model.hidden=[8]"),
+        train(
+            "dataset=tfds dataset.path={data}/photographs/1.0.0 model.hidden=[8]",
+            "dataset.input=image dataset.label=label",
+        ),
         "with_keras train_tfds {data} {out}",
     ),
     "feed": Job(

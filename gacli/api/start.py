@@ -4,7 +4,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,7 @@ from gacli.errors import GacliError, UserError
 from gacli.launch.checks import check_single_run
 from gacli.launch.display import Screen, describe
 from gacli.launch.job import Job, Outcome
+from gacli.launch.process.server import warm_up
 from gacli.launch.run import (
     cancel_other_workers,
     folder_for,
@@ -67,6 +68,8 @@ def train(
         Interrupted: a signal stopped the run, after a checkpoint.
     """
     arguments, inputs = as_arguments(overrides), Inputs()
+    with suppress(OSError):  # The job tries again, and explains a failure.
+        warm_up()
     if model is not None:
         _refuse_two_sources(arguments, "model", "model")
         add_model(inputs, model)

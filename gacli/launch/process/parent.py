@@ -10,10 +10,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
-from types import ModuleType
 from typing import IO, Any
 
 from gacli.errors import GacliError
@@ -21,7 +20,7 @@ from gacli.launch.display import describe
 from gacli.launch.process import child
 from gacli.launch.process.child import Crashed, Killed, SetSegfaultError, WorkerExit
 from gacli.launch.process.pipes import LogCopier
-from gacli.launch.process.server import warm_up
+from gacli.launch.process.server import apart_from_caller, warm_up
 from gacli.launch.signals import Stop
 
 # How long a process may take to answer `EXIT`, or to end after a second Ctrl-C.
@@ -33,20 +32,6 @@ _polling = threading.Lock()
 
 Inbox = queue.SimpleQueue[tuple[Any, Any]]
 """Pairs of a process and a message from it. A process's last message is `WorkerExit`."""
-
-
-@contextmanager
-def _apart_from_caller() -> Iterator[None]:
-    """Keep `multiprocessing` from rerunning the caller's script, or fixing its start method."""
-    main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
-    stand_in = ModuleType("__main__")
-    vars(stand_in).update(vars(main), __file__=None, __spec__=None)  # Other threads may look in it.
-    sys.modules["__main__"] = stand_in
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
-        multiprocessing.set_start_method(method, force=True)
 
 
 def thread_limits(threads: int) -> dict[str, str]:
@@ -122,7 +107,7 @@ class Child:
 
     def _start(self) -> None:
         try:
-            with _polling, _apart_from_caller():
+            with _polling, apart_from_caller():
                 warm_up()
                 self._process.start()
         finally:

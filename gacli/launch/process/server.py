@@ -3,8 +3,10 @@
 import multiprocessing.forkserver
 import os
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import ModuleType
 
 _is_used = False
 
@@ -30,6 +32,20 @@ def started_early() -> Iterator[None]:
             os.kill(pid, signal.SIGKILL)
 
 
+@contextmanager
+def apart_from_caller() -> Iterator[None]:
+    """Keep `multiprocessing` from rerunning the caller's script, or fixing its start method."""
+    main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
+    stand_in = ModuleType("__main__")
+    vars(stand_in).update(vars(main), __file__=None, __spec__=None)  # Other threads may look in it.
+    sys.modules["__main__"] = stand_in
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+        multiprocessing.set_start_method(method, force=True)
+
+
 def _start() -> None:
     multiprocessing.set_forkserver_preload(["gacli.launch.process.preload"])
     is_tuned = "GLIBC_TUNABLES" in os.environ
@@ -37,7 +53,8 @@ def _start() -> None:
     # each 2 MB, and not for each 4 kB.
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     try:
-        multiprocessing.forkserver.ensure_running()
+        with apart_from_caller():
+            multiprocessing.forkserver.ensure_running()
     finally:
         if not is_tuned:
             del os.environ["GLIBC_TUNABLES"]
