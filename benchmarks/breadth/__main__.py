@@ -71,11 +71,10 @@ def seconds(command, peers, **paths):
         return time.perf_counter() - start
 
 
-def measure(name, size, options):
+def measure(name, count, options):
+    """Returns gacli's seconds and the peer's."""
     job, inputs = JOBS[name], options.cache.absolute() / "inputs"
-    if SIZES.index(size) == len(job.counts):
-        return " | | | "
-    count, peers = job.counts[SIZES.index(size)], contenders.python_of("breadth", options.cache)
+    peers = contenders.python_of("breadth", options.cache)
 
     def files(count):
         folder = inputs / f"{job.files.__name__}-{count}"
@@ -91,18 +90,35 @@ def measure(name, size, options):
         for _ in range(options.rounds)
     ]
     theirs, ours = map(statistics.median, zip(*rounds, strict=True))
-    return f"{count:,} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f}"
+    return ours, theirs
+
+
+def row(job, timings):
+    """`timings` has both sides' seconds, by the size of the input."""
+    cells = [job.work, job.peer]
+    for count in (*job.counts, None)[:2]:
+        if count in timings:
+            ours, theirs = timings[count]
+            cells += [f"{count:,}", f"{ours:.1f} / {theirs:.1f}", f"{theirs / ours:.2f}"]
+        else:
+            cells += [""] * 3
+    added = ""
+    if len(timings) > 1:
+        ours, theirs = (large - small for small, large in zip(*timings.values(), strict=True))
+        added = f"{theirs / ours:.1f}"
+    return f"| {' | '.join(cells)} | {added} |"
 
 
 def main():
     options = parse()
     if options.install_peers:
         contenders.install("breadth", options.cache, sys.executable)
-    columns = ["Work", "Peer", *["Size", "gacli, s", "Peer, s", "Speed"] * len(options.sizes)]
+    columns = ["Work", "Peer", "Small", "Seconds", "Speed", "Large", "Seconds", "Speed", "Added"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for name in options.jobs:
-        cells = [measure(name, size, options) for size in options.sizes]
-        print(f"| {JOBS[name].work} | {JOBS[name].peer} | {' | '.join(cells)} |", flush=True)
+        counts = zip(SIZES, JOBS[name].counts, strict=False)
+        timings = {n: measure(name, n, options) for size, n in counts if size in options.sizes}
+        print(row(JOBS[name], timings), flush=True)
 
 
 if __name__ == "__main__":

@@ -204,7 +204,7 @@ JOBS = {
         "a PyTorch loop",
         files.texts,
         (32, 400),
-        "gacli evaluate {run}/run dataset.validation_path={data}/labelled.jsonl",
+        "gacli evaluate {run}/run dataset.path={data}/labelled.jsonl",
         f"text_in_torch evaluate_classifier {DISTILBERT} {{data}}/labelled.jsonl",
         (start(CLASSIFIER),),
     ),

@@ -15,6 +15,7 @@ from benchmarks.gpu.replay import Program, Replay, hollow, hollow_array
 from gacli.accumulation.stages.store import HostStore
 from gacli.assembly.build import assemble
 from gacli.assembly.optimizer import resolve_learning_rate
+from gacli.compat import onednn
 from gacli.config.batch import plan_batches
 from gacli.config.compose import compose
 from gacli.layout.memory import MemoryPlanner
@@ -88,6 +89,7 @@ def as_on_a_gpu(is_hollow: bool) -> ExitStack:
     stack, stock_read, size = ExitStack(), Source.read, gacli.attention.layers.block_size
     with mock.patch.object(tf.config, "get_visible_devices", return_value=["GPU"]):
         patches = [(gacli.attention.layers, "block_size", mock.Mock(return_value=size()))]
+    patches.append((onednn, "takes_products", mock.Mock(return_value=False)))
     if is_hollow:
         patches += [
             (StoredArray, "read", lambda array: hollow_array(array.shape, array.dtype)),

@@ -108,7 +108,8 @@ class CaseScorer:
             return
         scores = self._latest.get(id(split))
         if not scores or scores.weights != weights_digest(assembly.model.trainable_weights):
-            scores = self.score(split, None if data.validation else EXAMPLES)
+            # Training cases serve only the picture, and each takes as long as dozens of patches.
+            scores = self.score(split, None if data.validation else 1)
         if not (self._dist.is_chief and scores.columns):
             return
         tables = {"validation": scores.by_case} if data.validation else {}

@@ -170,7 +170,7 @@ def test_an_nnunet_folder_is_resampled_to_the_median_spacing(tmp_path):
     labels = {"background": 0, "all": [1, 2], "lesion": 2, "ignore": 3}
     ignoring = np.where(np.indices(MASK.shape)[0] == 9, np.uint8(3), MASK)
     write_nnunet(tmp_path, [(IMAGE, ignoring)] * 3, spacings, ("T1", "noNorm"), labels=labels)
-    with pytest.raises(UserError, match=r"has regions, .* {class_0:0,class_1:1,class_2:2}"):
+    with pytest.raises(UserError, match=r"has regions, .*={class_0:0,class_1:1,class_2:2}"):
         load(tmp_path)
     data = load(tmp_path, "dataset.patch_size=8", classes := "task.classes=[none,edema,lesion]")
     assert (data.info.spacing, data.info.input_shape) == ((2, 1, 1), (8, 8, 8, 2))

@@ -26,6 +26,7 @@ from gacli.strategies.context import DistributedContext
 from gacli.training.build_step import build_step, compile_for_fit
 from gacli.training.runner import StepRunner
 from tests.harness import strategy_of
+from tests.hub import tiny_models
 
 pytestmark = pytest.mark.skipif(
     not tf.test.is_built_with_cuda(), reason="needs a CUDA build of TensorFlow"
@@ -168,6 +169,7 @@ def without_gpu_kernel(function):
     return set(search(function.function_def, in_xla=False)) - ON_THE_HOST
 
 
+@mock.patch("gacli.compat.onednn.takes_products", lambda: False)
 def trace(config, replicas, xla):
     """The graphs of the step and of validation, built by the rules for a GPU."""
     devices = tuple(f"CPU:{n}" for n in range(replicas))
@@ -253,6 +255,16 @@ def test_attention_in_blocks_and_a_step_in_parts_stay_on_the_gpu(data, monkeypat
     monkeypatch.setattr("gacli.layout.xla._MANY_BLOCKS", 2)
     monkeypatch.setattr("gacli.attention.layers.block_size", lambda: 4)
     job = f"task=language_model {JOBS['language_model']} model.layers=2"
+    assert host_operations(job, layout) == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["XLA", "no XLA"])
+def test_shared_prefixes_stay_on_the_gpu(data, monkeypatch, tmp_path, layout):
+    monkeypatch.chdir(data)
+    monkeypatch.setattr("gacli.layout.xla._MANY_BLOCKS", 2)
+    job = f"model=hub model.preset={tiny_models.write('llama', tmp_path)} lora.rank=2"
+    job += " dataset=preferences dataset.path=preferences.jsonl share_prefixes=true"
     assert host_operations(job, layout) == set()
 
 

@@ -172,7 +172,7 @@ def test_each_device_holds_only_its_part_of_the_state(recipe, monkeypatch):
         for copy in strategy_of(3).experimental_local_results(variable.value):
             held[copy.device] += copy.numpy().size * (variable.shape.rank > 0)
     assert list(held.values()) == [2 * 48, 2 * 24, 2 * (8 + 3)]
-    assert "no replica keeps more than 384B of its 664B" in run.notices
+    assert "no replica keeps more than 384 B of its 664 B" in run.notices
 
 
 @pytest.mark.parametrize(

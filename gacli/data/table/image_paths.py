@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -23,7 +24,8 @@ _SAMPLE_SIZE = 50
 
 def looks_like_images(cells: pd.Series) -> bool:
     filled = cells[cells != ""]
-    return len(filled) > 0 and bool(filled.str.lower().str.endswith(tuple(SUFFIXES)).mean() > 0.5)
+    suffix = f"(?i)(?:{'|'.join(map(re.escape, SUFFIXES))})$"
+    return len(filled) > 0 and bool(filled.str.contains(suffix).mean() > 0.5)
 
 
 def find_images(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -27,7 +27,7 @@ class Readings:
     percent: np.ndarray
     """Whether each cell ends in a percent sign."""
 
-    @property
+    @cached_property
     def numeric(self) -> np.ndarray:
         return ~(np.isnan(self.by_mark["point"]) & np.isnan(self.by_mark["comma"]))
 
@@ -35,10 +35,10 @@ class Readings:
     def is_mostly_numbers(self) -> bool:
         return bool(self.numeric.any() and 2 * self.numeric.sum() >= (~self.missing).sum())
 
-    @property
+    @cached_property
     def possible_marks(self) -> set[str]:
         wanted = self.numeric
-        return {mark for mark, found in self.by_mark.items() if not np.isnan(found[wanted]).any()}
+        return {mark for mark, one in self.by_mark.items() if not (np.isnan(one) & wanted).any()}
 
 
 def read_both_ways(cells: pd.Series) -> Readings:

@@ -186,7 +186,7 @@ def _counts_rows(values: np.ndarray) -> bool:
     """Whether the values are distinct whole numbers with few gaps, in any order."""
     return (
         len(values) >= _LEAST_COUNTED_ROWS
-        and bool((values % 1 == 0).all())
+        and bool((np.floor(values) == values).all())
         and len(np.unique(values)) == len(values) > np.ptp(values) / 2
     )
 
@@ -219,12 +219,13 @@ def _labelled_rows(
 
 
 def _as_class_names(sheet: Sheet, label: str, numbers: np.ndarray) -> np.ndarray:
-    if (fractional := numbers % 1 > 0).any():
+    if (fractional := np.floor(numbers) < numbers).any():
         first = int(fractional.argmax())
         raise UserError(
             f"{sheet.place(first, label)}: {numbers[first]:g} is not a class. {NO_CLASS}"
         )
-    names = np.array(["" if np.isnan(number) else str(int(number)) for number in numbers], object)
+    distinct, codes = np.unique(numbers, return_inverse=True)
+    names = np.array(["" if np.isnan(one) else str(int(one)) for one in distinct], object)[codes]
     for row in np.flatnonzero(np.abs(numbers) >= _EXACT_BELOW).tolist():
         if not re.fullmatch(r"[+-]?[0-9]+", cell := sheet.cells[label][row]):
             raise UserError(

@@ -1,12 +1,14 @@
 """Turn a sheet's cells into numbers, dates and categories, as the training file's were."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
+from gacli.cluster.host import usable_cores
 from gacli.data.ids import plain_id
 from gacli.data.labels import look_unique
 from gacli.data.table import dates, numbers
@@ -111,10 +113,14 @@ def _read_cells(
 ) -> tuple[dict[str, numbers.Readings], dict[str, dates.DateReadings]]:
     """Decide which columns hold numbers and which dates, and read each in every possible way."""
     as_numbers, as_dates = {}, {}
+    by_name = {name: sheet.cells[sheet.column(name)] for name in kinds}
+    wanted = [name for name, kind in kinds.items() if kind in ("number", "any", "not_date")]
+    with ThreadPoolExecutor(usable_cores()) as pool:  # Arrow lets go of the interpreter lock.
+        found = pool.map(numbers.read_both_ways, map(by_name.get, wanted))
+        read = dict(zip(wanted, found, strict=True))
     for name, kind in kinds.items():
-        cells = sheet.cells[sheet.column(name)]
-        if kind in ("number", "any", "not_date"):
-            readings = numbers.read_both_ways(cells)
+        cells = by_name[name]
+        if readings := read.pop(name, None):
             # Identifiers such as tickets are often mostly digits, and are no numbers to correct.
             texts = cells[~readings.numeric & ~readings.missing]
             is_identifier = texts.nunique() > MAX_TYPOS and look_unique(cells.tolist())
