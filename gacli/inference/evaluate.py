@@ -21,12 +21,11 @@ from gacli.assembly.build import (
     with_objective,
 )
 from gacli.assembly.loss_weights import load_loss_weights
-from gacli.config.batch import on_one_device
 from gacli.config.schema import Config
 from gacli.errors import UserError
 from gacli.inference.load import open_trained
 from gacli.inference.own_data import load_checked
-from gacli.layout.inference import make_scorer
+from gacli.layout.inference import batches_like_run, make_scorer
 from gacli.layout.streaming import hold_or_stream
 from gacli.runs.evaluation import ClassFigures, Evaluation
 from gacli.runs.events import Channel, Notice
@@ -80,10 +79,11 @@ def _score(
     finds_mistakes = any(map(is_classifier, outputs)) and split.size <= most_examples(outputs)
     keeps_outputs = finds_mistakes or any(report and not report.metric for report in reports)
 
-    plan = on_one_device(config.global_batch_size or split.size, trained.micro_batch_size)
+    result = RunFolder(model_path.parent).read_result()
+    batch, tokens = config.global_batch_size or split.size, result.get("micro_batch_tokens")
+    plan = batches_like_run(batch, trained.micro_batch_size, tokens, split.padding)
     dist = DistributedContext.alone()
     metrics = [*assembly.metrics, *counters]
-    result = RunFolder(model_path.parent).read_result()
     scorer = make_scorer(config, assembly, metrics, plan, dist.accelerator, result)
     evaluator = Evaluator(assembly, scorer, plan, dist, lambda text: channel.send(Notice(text)))
     with closing(evaluator):

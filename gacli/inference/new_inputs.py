@@ -15,11 +15,11 @@ from gacli.accumulation.patches.fast_layers import fast_layers
 from gacli.accumulation.patches.random_draws import RandomDraws
 from gacli.accumulation.trimming import Trimming
 from gacli.compat.layers import call_model
-from gacli.config.batch import BatchPlan, on_one_device
+from gacli.config.batch import BatchPlan
 from gacli.config.schema import Config
 from gacli.data.base import Examples, NewInputs, Padding, Split, bytes_to_floats
 from gacli.data.splits import chunks, from_reader
-from gacli.layout.inference import inference_splitter
+from gacli.layout.inference import batches_like_run, inference_splitter
 from gacli.layout.traced import early_patches
 from gacli.models.pretrained.family import NativeFamily
 from gacli.scoring.evaluator import rows_by_batch
@@ -94,12 +94,8 @@ def _plan(
     micro, batch = trained.micro_batch_size, min(BATCH_BYTES // size, most)
     if in_files(trained.model.variables):  # A whole batch's activations wait between blocks.
         batch = config.global_batch_size or micro
-    batch = max(batch, micro)
-    if padding is None:
-        return on_one_device(batch, micro)
-    tokens = result.get("micro_batch_tokens") or micro * padding.length
-    whole = on_one_device(batch, batch)
-    return replace(whole, micro_batch_tokens=tokens, example_tokens=padding.length)
+    tokens = (result.get("micro_batch_tokens") or micro * padding.length) if padding else None
+    return batches_like_run(max(batch, micro), micro, tokens, padding)
 
 
 def _as_split(inputs: NewInputs) -> Split:

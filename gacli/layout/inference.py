@@ -1,6 +1,7 @@
 """The layout of a trained model that only runs, on one device."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -13,11 +14,23 @@ from gacli.accumulation.stages.splitter import StagedSplitter
 from gacli.accumulation.stages.store import make_store
 from gacli.accumulation.trimming import Trimming
 from gacli.assembly.build import Assembly
-from gacli.config.batch import BatchPlan
+from gacli.config.batch import BatchPlan, on_one_device
 from gacli.config.schema import Config
+from gacli.data.base import Padding
 from gacli.layout.traced import trace_recipe
 from gacli.layout.trimming import choose_trimming
 from gacli.stored import in_files
+
+
+def batches_like_run(
+    batch: int, micro_batch_size: int, tokens: int | None, padding: Padding | None
+) -> BatchPlan:
+    """Micro-batches as large as the run's: of so many examples or, for texts, of so many tokens."""
+    if not (tokens and padding):
+        return on_one_device(batch, micro_batch_size)
+    example_tokens = padding.length * padding.lengths.shape[1]
+    whole = on_one_device(batch, batch)
+    return replace(whole, micro_batch_tokens=tokens, example_tokens=example_tokens)
 
 
 def make_scorer(
