@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed --install-peers
     python -m benchmarks.speed --workloads mlp --contenders gacli keras-tuned --keep-tuning
-    python -m benchmarks.speed --workloads chats embedding
+    python -m benchmarks.speed --workloads chats
 
 For mlp, cnn and transformer, every contender trains the same model on a batch of 128 as 8 × 16 with
 Adam, on data in memory, shuffles each epoch and tracks accuracy. Compiling is not timed. Only gacli
@@ -18,7 +18,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.speed import contenders, language, sharding, tables, text_embedding, text_trimming
+from benchmarks.speed import contenders, language, sharding, tables, text_trimming
 from benchmarks.speed.contenders import CONTENDERS, Failed, Gacli, python_of
 from benchmarks.speed.workloads import WORKLOADS
 
@@ -27,7 +27,6 @@ COMPARISONS = {
     "trimming": (text_trimming.measure, None),
     "chats": (language.chats, "trl"),
     "long-example": (language.long_example, None),
-    "embedding": (text_embedding.measure, "sentence-transformers"),
     "sharding": (sharding.measure, None),
 }
 

@@ -27,7 +27,6 @@ ENVIRONMENTS = {
     # TensorFlow 2.12 asks for any jax, and pip would download dozens to find one that fits.
     "gradient-accumulator": ["gradient-accumulator==0.5.2", "tensorflow==2.12.1", "jax==0.4.6"],
     "lightning": ["torch==2.13.0", "pytorch-lightning==2.6.6", "numpy"],
-    "sentence-transformers": ["torch==2.13.0", "sentence-transformers==6.3.0"],
     "trl": ["torch==2.13.0", "trl==1.20.0", "transformers==5.27.1", "peft==0.22.0"],
 }
 

@@ -16,6 +16,7 @@ from gacli.accumulation.update import StepOutcome, StepReport
 from gacli.assembly.variables import snapshot
 from gacli.compat.programs import compiled
 from gacli.compat.runtime import bodies_as_functions
+from gacli.config.batch import ceil_div
 from gacli.data.base import Split
 from gacli.errors import GacliError
 from gacli.layout.plan import Layout
@@ -185,6 +186,10 @@ def _rehearsal(
         row = max(int(lengths.max()), 1) * cutter.texts_per_row
         copies = min(copies, plan.micro_batch_tokens // row)
     longest = _Copies(**vars(order), example=int(lengths.argmax()), copies=copies)
+    if cutter.sorts:  # The cutter may end a micro-batch sooner, and a second would show no more.
+        share = cutter.shares(longest, REHEARSAL_STEP)[0]
+        examples = ceil_div(share.shapes[0].rows * cutter.texts_per_row, cutter.lengths.shape[1])
+        longest = replace(longest, copies=min(copies, examples))
     return InputPipeline(split, longest, dist, cutter=cutter)
 
 

@@ -118,7 +118,8 @@ class Texts(Recipe):
 
 
 @pytest.mark.slow
-def test_the_rehearsal_leaves_no_trace(tmp_path):
+def test_the_rehearsal_leaves_no_trace(tmp_path, monkeypatch):
+    monkeypatch.setattr("gacli.layout.memory.AMPLE_SHARE", 0)
     keys = ["model.layers=1", "model.width=8", "model.dropout=0.2", "dataset.sequence_length=32"]
     keys += ["optimizer=adamw", "global_batch_size=4", "max_steps=3"]
     recipe = Texts(tmp_path, *keys)
