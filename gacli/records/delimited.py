@@ -109,7 +109,7 @@ def open_delimited(path: Path, expected: Expected, options: ReadOptions) -> Grid
 
 
 def _plain_columns(lines: Iterator[str], header: Header) -> list[Any] | None:
-    """Arrow's parser is ten times as fast, but accepts what `_parse_rows` would refuse or skip.
+    """Arrow's parser is far faster, but accepts what `_parse_rows` would refuse or skip.
 
     So it gets only files in which every line is a whole row, with no space around any cell.
     """

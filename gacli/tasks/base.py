@@ -252,7 +252,7 @@ class Task(abc.ABC):
 
 def as_numbers(values: np.ndarray) -> Any:
     """Convert to Python floats that print with float32's digits, and no more."""
-    import pyarrow as pa  # It is ten times as fast at this as NumPy.
+    import pyarrow as pa  # It is far faster at this than NumPy.
 
     shortest = pa.array(np.ravel(values)).cast(pa.string()).cast(pa.float64())
     return shortest.to_numpy().reshape(np.shape(values)).tolist()

@@ -1,6 +1,8 @@
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 import yaml
 
@@ -10,6 +12,7 @@ from gacli.config.compose import compose
 
 WATCHED = """
 import sys
+import time
 from gacli.cli import main
 import gacli.launch.process.parent
 
@@ -102,3 +105,11 @@ def test_ls_lists_built_in_and_own_options_and_points_out_a_clash(gacli, tmp_pat
     assert lines[0].startswith("  mlp (default)")
     assert described["mine"] == "My net."
     assert "clashes with the built-in" in described["cnn"]
+
+
+def test_a_config_error_ends_the_import_that_began_beside_it(tmp_path):
+    command = [sys.executable, "-m", "gacli", "train", "acum_steps=2"]
+    assert subprocess.run(command, cwd=tmp_path).returncode == 2
+    time.sleep(0.3)  # TensorFlow would take several seconds.
+    left = (one.info for one in psutil.process_iter(["cmdline", "cwd"]))
+    assert not [one for one in left if one["cwd"] == str(tmp_path) and "forkserver" in str(one)]
