@@ -265,6 +265,7 @@ def test_shared_prefixes_stay_on_the_gpu(data, monkeypatch, tmp_path, layout):
     monkeypatch.setattr("gacli.layout.xla._MANY_BLOCKS", 2)
     job = f"model=hub model.preset={tiny_models.write('llama', tmp_path)} lora.rank=2"
     job += " dataset=preferences dataset.path=preferences.jsonl share_prefixes=true"
+    job += " dataset.sequence_length=64"
     assert host_operations(job, layout) == set()
 
 
