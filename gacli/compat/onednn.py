@@ -19,7 +19,7 @@ from tensorflow import matmul as stock_matmul  # `FlatProducts` replaces `tf.mat
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python.framework import kernels, op_def_library
 
-from gacli.compat.runtime import uses_onednn
+from gacli.compat.runtime import runs_on_cpu, uses_onednn
 from gacli.compat.variables import inside_xla, unrecorded
 
 _CONV = "_MklNativeConv2D"
@@ -49,8 +49,7 @@ def has_onednn() -> bool:
 
 def takes_products() -> bool:
     """Whether what is being traced runs on a CPU, outside XLA, and can use these kernels."""
-    is_cpu = all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
-    return is_cpu and has_onednn() and not inside_xla()
+    return runs_on_cpu() and has_onednn() and not inside_xla()
 
 
 def move_products(definition: FunctionDef) -> None:

@@ -14,6 +14,7 @@ import tensorflow as tf
 from gacli.accumulation.streaming import streaming
 from gacli.attention import in_blocks
 from gacli.compat.layers import all_layers, call_model
+from gacli.compat.runtime import runs_on_cpu
 from gacli.compat.variables import unrecorded
 from gacli.config.schema.tasks import IGNORED_LABEL, PreferenceConfig
 from gacli.data.base import Data, Examples, Split
@@ -28,7 +29,6 @@ from gacli.tasks.base import Apply, Guess, Objective, Output
 from gacli.tasks.head import Head, classifier_head
 from gacli.tasks.language_model import Generator, LanguageModel
 from gacli.tasks.logits import TokenCrossEntropy
-from gacli.tasks.logits.projection import runs_on_cpu
 from gacli.tasks.metrics import TargetMean
 
 # The attribute of the rewards' tensor that holds, for each pair, the largest margin that is a tie.

@@ -6,12 +6,13 @@ import keras
 import tensorflow as tf
 
 from gacli.accumulation.objective import TokenLoss
+from gacli.compat.runtime import runs_on_cpu
 from gacli.config.schema.tasks import IGNORED_LABEL
 from gacli.tasks.classification import CrossEntropy
 from gacli.tasks.head import Head
 from gacli.tasks.logits.chunks import Chunks
 from gacli.tasks.logits.parts import ChunksInParts
-from gacli.tasks.logits.projection import DeclaredHead, Projection, runs_on_cpu
+from gacli.tasks.logits.projection import DeclaredHead, Projection
 from gacli.tasks.metrics import labels_for
 
 # Below this, logits are no larger than a block's activations, and a loop would only cost time.

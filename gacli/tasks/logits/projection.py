@@ -200,10 +200,6 @@ def _matmul(rows: tf.Tensor, kernel: tf.Tensor, flips_kernel: bool) -> tf.Tensor
     return forward(rows, kernel)
 
 
-def runs_on_cpu() -> bool:
-    return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
-
-
 def _is_swap(permutation: tf.Tensor) -> bool:
     axes = tf.get_static_value(permutation)
     return axes is not None and list(axes) == [1, 0]
