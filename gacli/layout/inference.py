@@ -51,7 +51,9 @@ def make_scorer(
     )
     patches = fast_layers(model, accelerator) if config.fast_layers else []
     patches += traced.shared_traces
-    if result.get("share_prefixes") and config.share_prefixes and causal_stack(model):
+    # An edited config may have added a metric that reads the logits which sharing leaves out.
+    may_share = config.share_prefixes and not assembly.task.whole_logits_reader()
+    if may_share and result.get("share_prefixes") and causal_stack(model):
         patches.append(SharedPrefixes(model, assembly.task.texts, jit=False))
     return Scorer(
         forward=traced.forward.with_layout(*patches),
